@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.timing import now
-from mmdecode.images import open_image
+from mmdecode.utils.images import open_image
 
 PROMPT, TOKENS, SIDE = "Describe this image in detail.", 128, 512
 

@@ -27,8 +27,8 @@ import mmdecode as mm
 from benchmarks.captions import PROMPT, SIDE, TOKENS, Run, prepare, timed
 from benchmarks.timing import interleave, machine, ratio
 from mmdecode.api.specs import parse
+from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.defaults import DEFAULT_MODEL
-from mmdecode.engine.memory import Memory
 
 
 def table(path: Path) -> mm.NGram:
@@ -106,7 +106,7 @@ def race(vlm: mm.VLM, photos: Sequence[Path], given: argparse.Namespace) -> None
 
 
 def passes(vlm: mm.VLM, photos: Sequence[Path], given: argparse.Namespace) -> None:
-    options = {"max_side": SIDE, "max_new_tokens": TOKENS, "temperature": given.temperature, "memory": Memory()}
+    options = {"max_side": SIDE, "max_new_tokens": TOKENS, "temperature": given.temperature, "memory": EncoderCache()}
     for spec in given.sets:
         methods = maker(spec, given.table)()
         stats = [vlm.ask(photo, given.prompt, methods=methods, seed=0, **options).stats for photo in photos]

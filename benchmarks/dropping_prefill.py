@@ -18,9 +18,9 @@ from benchmarks.timing import interleave, machine, now, ratio
 from mmdecode.adapters import adapt
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.specs import resolve
-from mmdecode.engine.loop import Engine
-from mmdecode.engine.prompt import Prompt, Visual
-from mmdecode.engine.request import Request, Stats
+from mmdecode.core.prompt import Prompt, Visual
+from mmdecode.core.request import Request, Stats
+from mmdecode.engine.engine import Engine
 
 DROPPERS = ("FastV", "PyramidDrop", "MustDrop", "DivPrune", "VisionZip", "ZipVL")
 _IMAGE_TOKEN, _BEFORE, _AFTER = 32000, 5, 25  # "USER: <image>", then a question and "ASSISTANT:"

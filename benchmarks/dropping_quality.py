@@ -22,14 +22,14 @@ from tqdm import tqdm
 import mmdecode as mm
 from benchmarks import small_text
 from mmdecode.adapters.features import Features
-from mmdecode.api.vlm import VLM, Asking
+from mmdecode.api.vlm import VLM, InputProcessor
+from mmdecode.core import noise
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.prompt import Prompt, Visual, digest
+from mmdecode.core.request import RequestState
 from mmdecode.dropping.survey import Survey
-from mmdecode.engine import noise
-from mmdecode.engine.memory import Memory
-from mmdecode.engine.prompt import Prompt, Visual, digest
-from mmdecode.engine.request import Row
-from mmdecode.images import open_image
 from mmdecode.scoring.yesno import person
+from mmdecode.utils.images import open_image
 
 ONE_WORD = "\nAnswer the question using a single word or phrase."
 PLAIN = "All tiles"
@@ -38,7 +38,7 @@ IN_CACHE = ("ZipVL", "Evict")  # their first token is the plain one, so POPE can
 
 @dataclass(frozen=True)
 class RandomTiles(mm.TileDrop):
-    def score(self, row: Row, visual: Visual) -> Tensor:
+    def score(self, row: RequestState, visual: Visual) -> Tensor:
         return noise.uniform([row.image_key("tiles")], len(visual.pixels) - 1, torch.device("cpu"))[0]
 
 
@@ -65,7 +65,7 @@ CONTENDERS: dict[str, dict[str, Any]] = {
 MAIN = (PLAIN, "TileDrop 0.35", "max_side 1024")  # the last two encode five tiles each
 
 
-class TileStore(Memory):
+class TileStore(EncoderCache):
     """A memory whose encoded tiles outlive the process."""
 
     def __init__(self, folder: Path) -> None:
@@ -98,9 +98,9 @@ def pope(coco: Path) -> dict[Path, list[dict[str, Any]]]:
 
 
 class Bench:
-    def __init__(self, vlm: VLM, memory: Memory, names: Sequence[str]) -> None:
-        self.askings = {name: Asking(vlm, memory=memory, **CONTENDERS[name]) for name in names}
-        self.small = Asking(vlm, max_side=512)
+    def __init__(self, vlm: VLM, memory: EncoderCache, names: Sequence[str]) -> None:
+        self.askings = {name: InputProcessor(vlm, memory=memory, **CONTENDERS[name]) for name in names}
+        self.small = InputProcessor(vlm, max_side=512)
 
     def _prompts(self, image: Image.Image, questions: Sequence[str]) -> dict[int | None, list[Prompt]]:
         """Per `max_side`. The image is prepared at full size once, and each question is put behind it."""

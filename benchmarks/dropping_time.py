@@ -19,9 +19,9 @@ import mmdecode as mm
 from benchmarks.dropping_quality import CONTENDERS, DROPPERS, ONE_WORD, PLAIN, pope
 from benchmarks.timing import interleave, machine
 from mmdecode.api.vlm import VLM
-from mmdecode.engine.memory import Memory
-from mmdecode.engine.prefill import Filled
-from mmdecode.images import open_image
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.runner.prefill import Filled
+from mmdecode.utils.images import open_image
 
 STOCK = "Stock generate"
 
@@ -30,7 +30,7 @@ _READ_ENCODER = ("VisionZip", "MustDrop")
 _TOKENS = 24
 
 
-class TilesOnly(Memory):
+class TilesOnly(EncoderCache):
     def put(self, key: Hashable, value: object) -> None:
         if not isinstance(value, Filled):
             super().put(key, value)

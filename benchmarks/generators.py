@@ -23,7 +23,7 @@ from benchmarks.timing import interleave, machine, now, ratio
 from mmdecode.adapters.generators.autoencoders import GreyLevels
 from mmdecode.adapters.generators.llamagen import ClassEmbedding, LlamaGen, LlamaGenNetwork
 from mmdecode.api.drawing import Drawing
-from mmdecode.engine import costs
+from mmdecode.search import costs
 from tests.support import generators
 
 CODES = 16384

@@ -19,7 +19,7 @@ import mmdecode as mm
 from benchmarks.timing import interleave, machine, ratio
 from examples.train_digits import training_digits
 from mmdecode.adapters.generators.denoiser import Chain, Denoiser, Head, schedule
-from mmdecode.engine import noise
+from mmdecode.core import noise
 
 CPU = torch.device("cpu")
 GUIDANCE = 2.0

@@ -23,12 +23,12 @@ import torch
 import mmdecode as mm
 from benchmarks.timing import interleave, machine, now, ratio
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core.noise import derive
+from mmdecode.core.prompt import Visual
 from mmdecode.defaults import DEFAULT_MODEL
-from mmdecode.engine.noise import derive
-from mmdecode.engine.prompt import Visual
 from mmdecode.hallucination.vcd import noised
-from mmdecode.images import open_image
 from mmdecode.records import read_records
+from mmdecode.utils.images import open_image
 
 Work = tuple[Sequence[tuple[Path, str]], int]  # (photo, prompt) pairs, and the most tokens of an answer
 

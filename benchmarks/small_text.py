@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from mmdecode.images import open_image
+from mmdecode.utils.images import open_image
 
 QUESTION = "What does the text in the image say?"
 LEAD = ' The text in the image is "'  # the answer starts so, or the model often describes the picture instead

@@ -22,15 +22,15 @@ from tqdm import tqdm
 import mmdecode as mm
 from benchmarks import small_text
 from mmdecode.adapters.features import grid
-from mmdecode.api.vlm import Asking
+from mmdecode.api.vlm import InputProcessor
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.method import Dropper
 from mmdecode.dropping.budget import portion
 from mmdecode.dropping.survey import survey
 from mmdecode.dropping.tiledrop import lost_detail
 from mmdecode.dropping.tokens import top
-from mmdecode.engine.memory import Memory
-from mmdecode.engine.method import Dropper
-from mmdecode.engine.prefill import Segment
-from mmdecode.images import open_image
+from mmdecode.runner.prefill import Segment
+from mmdecode.utils.images import open_image
 
 _SMALL = 0.02  # of the image's area
 
@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--photos", type=int, default=24)
     given = parser.parse_args()
     listener, scores = Listener(), defaultdict(lambda: defaultdict(list))
-    asking = Asking(mm.load(), [listener], memory=Memory(), max_new_tokens=1)
+    asking = InputProcessor(mm.load(), [listener], memory=EncoderCache(), max_new_tokens=1)
     for kind, image, targets in tqdm(cases(given.data / "coco", given.photos), total=2 * given.photos):
         visual = asking.prompt(image, "").images[0]
         tiling, covered = asking.adapter.tiling(visual), defaultdict(list)

@@ -4,8 +4,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from mmdecode import moved
 from mmdecode.errors import MMDecodeError
 from mmdecode.version import __version__ as __version__
+
+moved.register()
 
 # Everything is imported on first use, so that `mmdecode --help` does not wait for torch.
 _PACKAGES = ("scoring", "jobs", "api", "hallucination", "speculative", "dropping", "image_ar", "training", "checking")
@@ -26,6 +29,8 @@ else:
         packages = (import_module(f"{__name__}.{package}") for package in _PACKAGES)
         if name == "__all__":
             return [MMDecodeError.__name__, *(export for package in packages for export in package.__all__)]
+        if module := moved.find(__name__, name):
+            return module
         # Python also asks here for submodules that it is about to import.
         if not name.startswith("_") and find_spec(f"{__name__}.{name}") is None:
             for package in packages:

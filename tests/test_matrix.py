@@ -12,7 +12,7 @@ import mmdecode as mm
 from mmdecode.adapters import adapt, families
 from mmdecode.api import specs
 from mmdecode.checking.answering import every_method
-from mmdecode.engine.method import Drafter, Dropper, Guide
+from mmdecode.core.method import Drafter, Dropper, Guide
 from mmdecode.errors import UnsupportedError
 from tests.conftest import REPOSITORY
 from tests.support import tiny

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import mmdecode as mm
-from mmdecode.engine.cache import Cache
-from mmdecode.runtime import linears, native
+from mmdecode.runner.kernels import linears, native
+from mmdecode.runner.kv_cache import Cache
 from tests.conftest import REPOSITORY
 from tests.support import slow, tiny
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mmdecode.adapters.square import SquareAdapter
 from mmdecode.adapters.tiles import merged_patches
-from mmdecode.engine.prompt import Layout, Prompt, Visual
+from mmdecode.core.prompt import Layout, Prompt, Visual
 
 
 class Gemma3(SquareAdapter):

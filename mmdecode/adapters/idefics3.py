@@ -12,9 +12,9 @@ from torch.nn import functional as F
 
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.tiles import TiledAdapter, merged_patches
-from mmdecode.engine.prompt import Prompt, Visual
+from mmdecode.core.prompt import Prompt, Visual
 from mmdecode.errors import require
-from mmdecode.runtime.stack import home
+from mmdecode.runner.stack import home
 
 
 class Idefics3(TiledAdapter):

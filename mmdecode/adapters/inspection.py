@@ -13,11 +13,11 @@ from torch.nn import functional as F
 from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from mmdecode.adapters.features import Features
-from mmdecode.engine.memory import Memory
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.prompt import Visual
-from mmdecode.runtime.operators import FastOperators
-from mmdecode.runtime.reroute import reroute
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.model import Adapter
+from mmdecode.core.prompt import Visual
+from mmdecode.runner.kernels.operators import FastOperators
+from mmdecode.runner.reroute import reroute
 
 Rewrite = Callable[[Tensor], Tensor]
 
@@ -133,7 +133,11 @@ class Inspectable(Adapter):
         return next(module for module in self.encoder.modules() if isinstance(module, nn.ModuleList))
 
     def inspect(
-        self, visual: Visual, layers: Collection[int], rewrite: Rewrite | None = None, memory: Memory | None = None
+        self,
+        visual: Visual,
+        layers: Collection[int],
+        rewrite: Rewrite | None = None,
+        memory: EncoderCache | None = None,
     ) -> Inspection:
         """Encode once, watching some encoder layers; negative numbers count from the last.
 

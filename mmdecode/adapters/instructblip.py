@@ -10,11 +10,11 @@ from torch.nn import functional as F
 
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.square import SquareAdapter
-from mmdecode.engine.memory import Memory, recall
-from mmdecode.engine.prompt import Prompt, Visual, digest
+from mmdecode.core.encoder_cache import EncoderCache, recall
+from mmdecode.core.prompt import Prompt, Visual, digest
 from mmdecode.errors import UnsupportedError, require
-from mmdecode.runtime.operators import FastOperators
-from mmdecode.runtime.stack import home
+from mmdecode.runner.kernels.operators import FastOperators
+from mmdecode.runner.stack import home
 
 _LABELS = {"system": "", "user": "Question: ", "assistant": "Answer: "}
 
@@ -78,7 +78,7 @@ class InstructBlip(SquareAdapter):
     def encode(self, visual: Visual) -> Features:
         return self.assemble(visual, None)
 
-    def assemble(self, visual: Visual, memory: Memory | None) -> Features:
+    def assemble(self, visual: Visual, memory: EncoderCache | None) -> Features:
         """Only the Q-Former depends on the question, so questions about one image share the encoder's work."""
         model, device = self.model, home(self.model.qformer)
         with FastOperators():

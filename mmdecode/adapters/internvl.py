@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.tiles import TiledAdapter, merged_patches, stitch
-from mmdecode.engine.prompt import Visual
+from mmdecode.core.prompt import Visual
 from mmdecode.errors import require
 
 _GLANCE = 16  # pixels a side at which tiles are compared with their overview

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mmdecode.adapters.square import SquareAdapter
-from mmdecode.engine.prompt import Prompt, Visual
+from mmdecode.core.prompt import Prompt, Visual
 from mmdecode.errors import require
 
 

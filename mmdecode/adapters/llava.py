@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mmdecode.adapters.square import SquareAdapter
-from mmdecode.engine.prompt import Visual
+from mmdecode.core.prompt import Visual
 from mmdecode.errors import UnsupportedError
 
 

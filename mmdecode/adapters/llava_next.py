@@ -17,7 +17,7 @@ from transformers.models.llava_next.modeling_llava_next import get_anyres_image_
 from mmdecode.adapters.features import Features, grid
 from mmdecode.adapters.tiles import cut, overview, stitch
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine.prompt import Visual
+from mmdecode.core.prompt import Visual
 from mmdecode.errors import require
 
 

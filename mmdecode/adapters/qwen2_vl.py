@@ -10,7 +10,7 @@ from transformers.vision_utils import get_vision_window_index
 
 from mmdecode.adapters.features import Features, grid
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine.prompt import Layout, Prompt, Visual
+from mmdecode.core.prompt import Layout, Prompt, Visual
 from mmdecode.errors import require
 
 

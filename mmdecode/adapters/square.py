@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmdecode.adapters.features import Features, grid
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine.prompt import Visual
+from mmdecode.core.prompt import Visual
 
 
 class SquareAdapter(VisionAdapter):

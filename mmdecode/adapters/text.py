@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from mmdecode.engine.model import Adapter, Runtime
+from mmdecode.core.model import Adapter, Runtime
 from mmdecode.errors import MMDecodeError, UnsupportedError
-from mmdecode.runtime import choose_runtime
-from mmdecode.runtime.stack import Stack, home
+from mmdecode.runner.runtimes import choose_runtime
+from mmdecode.runner.stack import Stack, home
 
 
 class TextAdapter(Adapter):

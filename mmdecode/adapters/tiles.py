@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine.prompt import Visual
+from mmdecode.core.prompt import Visual
 
 
 def stitch(tiles: Tensor, columns: int) -> Tensor:

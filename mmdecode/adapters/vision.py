@@ -19,14 +19,14 @@ from transformers import AutoProcessor
 
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.inspection import Inspectable
-from mmdecode.engine.host import send
-from mmdecode.engine.memory import Memory, recall
-from mmdecode.engine.model import Adapter, Runtime
-from mmdecode.engine.prompt import Layout, Prefix, Prompt, Visual
+from mmdecode.core.encoder_cache import EncoderCache, recall
+from mmdecode.core.host import send
+from mmdecode.core.model import Adapter, Runtime
+from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt, Visual
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
-from mmdecode.runtime import choose_runtime
-from mmdecode.runtime.operators import FastOperators
-from mmdecode.runtime.stack import Stack, home, user_hooks
+from mmdecode.runner.kernels.operators import FastOperators
+from mmdecode.runner.runtimes import choose_runtime
+from mmdecode.runner.stack import Stack, home, user_hooks
 
 _MAX_ASPECT = 200  # past this, processors refuse an image or blow it up to gigabytes
 
@@ -154,7 +154,7 @@ class VisionAdapter(Inspectable):
         embeds: Tensor = self.decoder.get_input_embeddings()(tokens[None])[0]
         return embeds
 
-    def features(self, visual: Visual, memory: Memory | None = None) -> Features:
+    def features(self, visual: Visual, memory: EncoderCache | None = None) -> Features:
         features = recall(memory, lambda: ("features", visual.key), partial(self.assemble, visual, memory))
         if len(features.embeds) != visual.tokens:
             raise MMDecodeError(
@@ -163,24 +163,24 @@ class VisionAdapter(Inspectable):
             )
         return features
 
-    def assemble(self, visual: Visual, memory: Memory | None) -> Features:
+    def assemble(self, visual: Visual, memory: EncoderCache | None) -> Features:
         """`encode`, from whatever parts of the work `memory` holds."""
         if (pieces := self.pieces(visual)) != [visual]:
             return self.join(visual, [self.features(piece, memory) for piece in pieces])
         with FastOperators():
             return self.encode(visual)
 
-    def prefix(self, prompt: Prompt, memory: Memory | None = None) -> Prefix:
+    def prefix(self, prompt: Prompt, memory: EncoderCache | None = None) -> EmbeddedPrompt:
         return self.merge(prompt, [self.features(visual, memory) for visual in prompt.images])
 
-    def merge(self, prompt: Prompt, features: Sequence[Features]) -> Prefix:
+    def merge(self, prompt: Prompt, features: Sequence[Features]) -> EmbeddedPrompt:
         """Put encoded images in their placeholders. Placeholders that an image leaves unfilled are removed."""
         ids = torch.tensor(prompt.ids)
         layout, slots = Layout.text(ids), (ids == self.image_token).nonzero()[:, 0]
         # The placeholder's id can lie outside the embedding table.
         embeds = self.embed(send(ids.index_fill(0, slots, 0), self.device), layout.origin)
         if not features:
-            return Prefix(self.arrange(layout, prompt), embeds)
+            return EmbeddedPrompt(self.arrange(layout, prompt), embeds)
         image, tile, additions = layout.image.clone(), layout.tile.clone(), None
         filled, places = ids != self.image_token, slots.split([visual.tokens for visual in prompt.images])
         for number, own in enumerate(features):
@@ -193,7 +193,7 @@ class VisionAdapter(Inspectable):
             if own.additions is not None:
                 additions = embeds.new_zeros(len(ids), *own.additions.shape[1:]) if additions is None else additions
                 additions[where] = own.additions.to(embeds)
-        prefix = Prefix(self.arrange(replace(layout, image=image, tile=tile), prompt), embeds, additions)
+        prefix = EmbeddedPrompt(self.arrange(replace(layout, image=image, tile=tile), prompt), embeds, additions)
         return prefix if filled.all() else prefix.select(filled.nonzero()[:, 0], renumber=True)
 
     # From the processor's output to prompts.

@@ -6,9 +6,9 @@ from mmdecode.api.dropin import decoder, generate
 from mmdecode.api.loading import load, wrap
 from mmdecode.api.painter import Painter
 from mmdecode.api.vlm import VLM, Answer
-from mmdecode.engine.method import Guide
-from mmdecode.engine.model import Runtime
-from mmdecode.pictures import contact_sheet
+from mmdecode.core.method import Guide
+from mmdecode.core.model import Runtime
+from mmdecode.utils.pictures import contact_sheet
 
 __all__ = [
     "VLM",

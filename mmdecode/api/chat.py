@@ -6,7 +6,7 @@ from typing import Any
 from PIL.Image import Image
 
 from mmdecode.errors import MMDecodeError, require
-from mmdecode.images import ImageLike, open_image
+from mmdecode.utils.images import ImageLike, open_image
 
 Images = ImageLike | Sequence[ImageLike] | None
 Question = str | Sequence[Mapping[str, Any]]

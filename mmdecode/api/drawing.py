@@ -22,15 +22,15 @@ from transformers import generation
 from mmdecode.adapters.generators.base import Condition, Generator, MaskedGenerator, Size, TokenGenerator
 from mmdecode.adapters.generators.denoiser import TIMESTEPS
 from mmdecode.api.specs import Methods, resolve, spec
-from mmdecode.engine.host import send
-from mmdecode.engine.loop import Engine
-from mmdecode.engine.method import Method
-from mmdecode.engine.request import Request, Stats
-from mmdecode.engine.rules import Rules
+from mmdecode.core.host import send
+from mmdecode.core.method import Method
+from mmdecode.core.processors import HFProcessors
+from mmdecode.core.request import Request, Stats
+from mmdecode.engine.engine import Engine
 from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
 from mmdecode.image_ar.guidance import CFG, Framing
 from mmdecode.image_ar.masked import Canvas, Filler, Sampler, Sampling, plan
-from mmdecode.pictures import save_png
+from mmdecode.utils.pictures import save_png
 
 Progress = Callable[[int], object]  # called with the number of tokens that a pass settled
 
@@ -158,7 +158,7 @@ class _Causal(Drawing):
             *([generation.TopKLogitsWarper(top_k)] if 0 < top_k < generator.vocabulary else ()),
             *([generation.TopPLogitsWarper(top_p)] if top_p < 1 else ()),
         ]
-        self.rules = Rules(processors=warpers if self.temperature else ())
+        self.rules = HFProcessors(processors=warpers if self.temperature else ())
         methods: list[Method] = [*([self.guidance] if self.guidance.scale != 1 else ()), *self.methods]
         if len(self.frame.codes) < generator.vocabulary:
             methods.append(Framing(self.frame, generator))

@@ -13,13 +13,13 @@ from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecod
 
 from mmdecode.adapters import adapt, families
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.api.setup import Setup, beam_width, refuse
+from mmdecode.api.setup import HFGenerationSetup, beam_width, refuse
 from mmdecode.api.specs import Methods, resolve
-from mmdecode.engine.loop import Engine
-from mmdecode.engine.memory import Memory
-from mmdecode.engine.method import Method
-from mmdecode.engine.noise import Seed, row_seeds
-from mmdecode.engine.request import Row
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.method import Method
+from mmdecode.core.noise import Seed, row_seeds
+from mmdecode.core.request import RequestState
+from mmdecode.engine.engine import Engine
 from mmdecode.errors import UnsupportedError, require, unknown
 
 
@@ -50,7 +50,7 @@ def generate(
     )
     require(mask is None or mask.shape == ids.shape, "attention_mask must have the shape of input_ids.")
     images = {name: options.pop(name) for name in (*adapter.inputs, *_IMPLIED) if name in options}
-    setup = Setup.make(adapter, ids, mask, call.methods, options)
+    setup = HFGenerationSetup.make(adapter, ids, mask, call.methods, options)
     if streamer is not None:
         streamer.put(setup.ids.cpu())
     return call.run(adapter, setup, images)
@@ -89,7 +89,9 @@ def decoder(
         encoded = rest.get("mm_encoder_outputs") or None
         refuse({**rest, "cache": own_cache, "position_ids": None, "mm_encoder_outputs": encoded})
         adapter = adapt(model, processor)
-        setup = Setup(input_ids, rest.get("attention_mask"), logits_processor, stopping_criteria, generation_config)
+        setup = HFGenerationSetup(
+            input_ids, rest.get("attention_mask"), logits_processor, stopping_criteria, generation_config
+        )
         setup.stop_at(stop_strings, tokenizer, adapter)
         if streamer is not None:
             streamer.put(input_ids.cpu())
@@ -115,14 +117,16 @@ class _Call:
     runtime: str
     compile: bool
 
-    def run(self, adapter: VisionAdapter, setup: Setup, images: Mapping[str, Any]) -> Any:
+    def run(self, adapter: VisionAdapter, setup: HFGenerationSetup, images: Mapping[str, Any]) -> Any:
         try:
             return _result(setup, self._decode(adapter, setup, images))
         finally:
             if self.streamer is not None:  # also after an error, or its reader would wait for ever
                 self.streamer.end()
 
-    def _decode(self, adapter: VisionAdapter, setup: Setup, images: Mapping[str, Any]) -> list[Row]:
+    def _decode(
+        self, adapter: VisionAdapter, setup: HFGenerationSetup, images: Mapping[str, Any]
+    ) -> list[RequestState]:
         config, copies = setup.config, setup.copies
         width = beam_width(self.methods, config.num_beams if config.num_beams > 1 else None) or 1
         if width > 1 and self.streamer is not None:
@@ -143,11 +147,11 @@ class _Call:
             self.methods,
             beams=replace(setup.beams, width=width),
             batch_size=len(requests),
-            memory=Memory() if len(requests) > 1 else None,
+            memory=EncoderCache() if len(requests) > 1 else None,
             runtime=self.runtime,
             compile=self.compile,
         )
-        rows: dict[int, Row] = {}
+        rows: dict[int, RequestState] = {}
         sent = 0
         for stepped in engine.passes(requests):
             rows.update((row.request.place, row) for row in stepped)
@@ -165,7 +169,7 @@ def _padded(rows: Sequence[Sequence[int]], fill: int) -> Tensor:
     return torch.tensor([[*row, *[fill] * (width - len(row))] for row in rows], dtype=torch.long)
 
 
-def _result(setup: Setup, rows: Sequence[Row]) -> Any:
+def _result(setup: HFGenerationSetup, rows: Sequence[RequestState]) -> Any:
     config, rules, device = setup.config, rows[0].request.rules, setup.ids.device
     count = config.num_return_sequences if config.num_beams > 1 else 1
     # If a guide left fewer distinct beams than were asked for, the last one is repeated.

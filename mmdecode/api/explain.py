@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mmdecode.engine import noise
-from mmdecode.engine.request import Choice, Request
+from mmdecode.core import noise
+from mmdecode.core.request import Choice, Request
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class ExplainedToken:
 
 
 @dataclass(frozen=True, eq=False)
-class Witness:
+class TokenRecorder:
     """A `Request.annotate`. Its notes stay on the device until `explain` reads them all at once."""
 
     request: Request

@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from mmdecode.adapters.generators.base import Condition, Generator
 from mmdecode.api.drawing import Drawing, Picture
-from mmdecode.engine.noise import Seed, row_seeds
+from mmdecode.core.noise import Seed, row_seeds
 from mmdecode.errors import require
 
 

@@ -16,12 +16,12 @@ from transformers import GenerationConfig, GenerationMixin, StopStringCriteria
 from transformers.generation import EosTokenCriteria, MaxLengthCriteria
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine.beam import BeamSettings
-from mmdecode.engine.method import Method
-from mmdecode.engine.prompt import Prompt
-from mmdecode.engine.request import Request
-from mmdecode.engine.rules import Rules
+from mmdecode.core.method import Method
+from mmdecode.core.processors import HFProcessors
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import Request
 from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
+from mmdecode.search.beam import BeamSettings
 
 _ARGUMENTS = (
     "generation_config",
@@ -74,7 +74,7 @@ def beam_width(methods: Sequence[Method], asked: int | None) -> int | None:
 
 
 @dataclass
-class Setup:
+class HFGenerationSetup:
     """What `generate` has prepared when it reaches its decoding loop."""
 
     ids: Tensor  # [batch * copies, T]
@@ -95,7 +95,7 @@ class Setup:
         mask: Tensor | None,
         methods: Sequence[Method],
         options: Mapping[str, Any],
-    ) -> Setup:
+    ) -> HFGenerationSetup:
         refuse(options)
         options = {name: value for name, value in options.items() if name in _option_names() or name not in REFUSED}
         for name in options.keys() - _option_names():
@@ -119,7 +119,7 @@ class Setup:
             stopping_criteria: Any,
             generation_config: Any,
             **rest: Any,
-        ) -> Setup:
+        ) -> HFGenerationSetup:
             return cls(input_ids, rest.get("attention_mask"), logits_processor, stopping_criteria, generation_config)
 
         try:
@@ -130,7 +130,7 @@ class Setup:
             raise
         except (ValueError, TypeError) as error:
             raise MMDecodeError(str(error)) from error
-        result: Setup = setup
+        result: HFGenerationSetup = setup
         result.stop_at(stops, tokenizer, adapter)
         return result
 
@@ -162,7 +162,7 @@ class Setup:
         ]
         others = [item for item in self.criteria if type(item) not in (MaxLengthCriteria, EosTokenCriteria)]
         record = bool(config.return_dict_in_generate and (config.output_scores or config.output_logits))
-        rules = Rules(self.ids[:: config.num_beams], self.processors, others, self.pad, record)
+        rules = HFProcessors(self.ids[:: config.num_beams], self.processors, others, self.pad, record)
         most = max(1, min(limits, default=config.max_length) - length)
         return [
             Request(prompt, most, seed, bool(config.do_sample), frozenset(ends), rules, place, **fields)

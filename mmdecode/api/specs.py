@@ -10,7 +10,7 @@ from importlib.metadata import entry_points
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from mmdecode import dropping, hallucination, image_ar, speculative
-from mmdecode.engine.method import Drafter, Method
+from mmdecode.core.method import Drafter, Method
 from mmdecode.errors import MMDecodeError, require, unknown
 
 Methods = Method | str | Iterable[Method | str] | None

@@ -12,18 +12,18 @@ from PIL.Image import Image
 
 from mmdecode.adapters import adapt
 from mmdecode.api.chat import Images, Question, conversation
-from mmdecode.api.explain import ExplainedToken, Witness, explain
-from mmdecode.api.setup import Setup
+from mmdecode.api.explain import ExplainedToken, TokenRecorder, explain
+from mmdecode.api.setup import HFGenerationSetup
 from mmdecode.api.specs import Methods, resolve
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.noise import Seed, row_seeds
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import Request, RequestState, Stats
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_PROMPT
 from mmdecode.dropping.picture import draw_kept
-from mmdecode.engine.loop import Engine, check_length
-from mmdecode.engine.memory import Memory
-from mmdecode.engine.noise import Seed, row_seeds
-from mmdecode.engine.prompt import Prompt
-from mmdecode.engine.request import Request, Row, Stats
-from mmdecode.engine.walk import Walk
+from mmdecode.engine.engine import Engine, check_length
 from mmdecode.errors import MMDecodeError, require
+from mmdecode.search.sampler import TreeSampler
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Answer:
         return self.text
 
 
-class Asking:
+class InputProcessor:
     """One set of methods and options on one model, checked once and then used for any number of questions."""
 
     def __init__(
@@ -52,7 +52,7 @@ class Asking:
         explain: bool = False,
         show_kept: bool = False,
         batch_size: int = 8,
-        memory: Memory | None = None,
+        memory: EncoderCache | None = None,
         runtime: str = "auto",
         compile: bool = False,
         **options: Any,
@@ -74,9 +74,9 @@ class Asking:
             compile=compile,
         )
 
-    def _setup(self, prompt: Prompt) -> Setup:
+    def _setup(self, prompt: Prompt) -> HFGenerationSetup:
         ids = torch.tensor([prompt.ids], device=self.adapter.device)
-        return Setup.make(self.adapter, ids, torch.ones_like(ids), self.methods, self.options)
+        return HFGenerationSetup.make(self.adapter, ids, torch.ones_like(ids), self.methods, self.options)
 
     def prompt(self, images: Images, question: Question) -> Prompt:
         prompt = self.adapter.chat(*conversation(images, question, self.system), self.max_side)
@@ -86,7 +86,7 @@ class Asking:
     def request(self, prompt: Prompt, seed: int, **fields: Any) -> Request:
         (request,) = self._setup(prompt).requests([prompt], [seed], **fields)
         if self.explain and request.annotate is None:
-            return replace(request, annotate=Witness(request, isinstance(self.engine.search, Walk)))
+            return replace(request, annotate=TokenRecorder(request, isinstance(self.engine.search, TreeSampler)))
         return request
 
     def ask(self, images: Images, question: Question, seed: int, **fields: Any) -> Request:
@@ -94,9 +94,9 @@ class Asking:
         created = time.perf_counter()
         return self.request(self.prompt(images, question), seed, created=created, **fields)
 
-    def answer(self, row: Row) -> Answer:
+    def answer(self, row: RequestState) -> Answer:
         explanation = None
-        if isinstance(row.request.annotate, Witness):
+        if isinstance(row.request.annotate, TokenRecorder):
             explanation = explain(row.tokens, row.notes, self.adapter.text)
             row.stats.counts["overridden"] = sum(token.overridden for token in explanation)
         kept = draw_kept(row) if self.show_kept else None
@@ -126,7 +126,7 @@ def _generation_options(given: Mapping[str, Any]) -> dict[str, Any]:
 class Stream:
     """Iterates over an answer's text as it is made. Once it is exhausted, `answer` holds the whole."""
 
-    def __init__(self, asking: Asking, request: Request) -> None:
+    def __init__(self, asking: InputProcessor, request: Request) -> None:
         self.answer: Answer | None = None
         self._asking, self._sent = asking, ""
         self._passes = asking.engine.passes([request])
@@ -173,7 +173,7 @@ class VLM:
         self, image: Images = None, prompt: Question = DEFAULT_PROMPT, *, seed: Seed = None, **options: Any
     ) -> Answer:
         """Answer one question, or continue a conversation, about one image, several or none."""
-        asking = Asking(self, **options)
+        asking = InputProcessor(self, **options)
         (row,) = asking.engine.run([asking.ask(image, prompt, row_seeds(seed, 1)[0])])
         return asking.answer(row)
 
@@ -181,7 +181,7 @@ class VLM:
         self, image: Images = None, prompt: Question = DEFAULT_PROMPT, *, seed: Seed = None, **options: Any
     ) -> Stream:
         """`ask`, in pieces of text. Nothing runs in the background: each piece is decoded when it is asked for."""
-        asking = Asking(self, **options)
+        asking = InputProcessor(self, **options)
         return Stream(asking, asking.ask(image, prompt, row_seeds(seed, 1)[0]))
 
     def ask_many(
@@ -199,7 +199,7 @@ class VLM:
         of `(image, prompt)` tuples.
         """
         pairs = _pairs(images, prompts)
-        asking = Asking(self, batch_size=batch_size, memory=Memory(), **options)
+        asking = InputProcessor(self, batch_size=batch_size, memory=EncoderCache(), **options)
         seeds = row_seeds(seed, len(pairs))
         requests = (asking.ask(*pair, seeds[index], tag=index) for index, pair in enumerate(pairs))
         answers = {row.request.tag: asking.answer(row) for row in asking.engine.run(requests)}

@@ -14,7 +14,7 @@ from mmdecode.api import VLM, generate, specs
 from mmdecode.api.chat import conversation
 from mmdecode.checking.measure import Contender, Stopwatch
 from mmdecode.checking.report import expect
-from mmdecode.engine.method import Drafter, Guide, Method
+from mmdecode.core.method import Drafter, Guide, Method
 from mmdecode.hallucination import CLIPGuided
 from mmdecode.speculative import NGram
 

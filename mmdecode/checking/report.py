@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mmdecode.errors import UnsupportedError
-from mmdecode.terminal import printable
+from mmdecode.utils.terminal import printable
 
 
 class Mismatch(Exception):

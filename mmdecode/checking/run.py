@@ -16,13 +16,13 @@ from mmdecode.checking.answering import Answering, every_method
 from mmdecode.checking.drawing import Drawing
 from mmdecode.checking.measure import Contender, race
 from mmdecode.checking.report import Report
+from mmdecode.core.method import Method
+from mmdecode.core.request import Stats
 from mmdecode.defaults import DEFAULT_MODEL
-from mmdecode.engine.method import Method
-from mmdecode.engine.request import Stats
 from mmdecode.errors import require
 from mmdecode.hallucination import VCD
-from mmdecode.images import ImageLike, open_image
 from mmdecode.speculative import NGram
+from mmdecode.utils.images import ImageLike, open_image
 from mmdecode.version import __version__
 
 Step = tuple[str, Callable[[], str], bool]  # the arguments of `Report.attempt`

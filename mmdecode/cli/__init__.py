@@ -11,7 +11,7 @@ import typer
 
 from mmdecode.cli import commands
 from mmdecode.errors import MMDecodeError
-from mmdecode.terminal import printable
+from mmdecode.utils.terminal import printable
 from mmdecode.version import __version__
 
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mmdecode.terminal import printable
+from mmdecode.utils.terminal import printable
 
 if TYPE_CHECKING:
     from mmdecode.api.explain import ExplainedToken

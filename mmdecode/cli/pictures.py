@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 from mmdecode.errors import require
-from mmdecode.pictures import check_target, save_png
+from mmdecode.utils.pictures import check_target, save_png
 
 _RECORD = {"shows": "kept patches"}
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmdecode.core import noise
 from mmdecode.dropping.budget import spread
 from mmdecode.dropping.places import BeforeDecoder
 from mmdecode.dropping.tokens import average, shape, top
-from mmdecode.engine import noise
-from mmdecode.engine.prefill import Segment
+from mmdecode.runner.prefill import Segment
 
 
 def cells(boxes: Tensor, count: int) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from numbers import Integral, Real
 
-from mmdecode.engine.method import Method
+from mmdecode.core.method import Method
 from mmdecode.errors import require
 
 # The layers before the first cut may spend this much of the budget. With more, the rest would see next to nothing.

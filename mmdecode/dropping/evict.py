@@ -6,7 +6,7 @@ from torch import Tensor
 from mmdecode.dropping.budget import portion
 from mmdecode.dropping.places import InCache
 from mmdecode.dropping.tokens import question, top
-from mmdecode.engine.prefill import Segment
+from mmdecode.runner.prefill import Segment
 
 
 @dataclass(frozen=True)

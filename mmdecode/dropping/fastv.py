@@ -3,11 +3,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmdecode.core.model import Adapter
 from mmdecode.dropping.budget import check_cuts
 from mmdecode.dropping.places import BetweenLayers
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.prefill import Segment
 from mmdecode.errors import require
+from mmdecode.runner.prefill import Segment
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,15 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine.prompt import Layout
-from mmdecode.engine.request import Row
+from mmdecode.core.prompt import Layout
+from mmdecode.core.request import RequestState
 
 _SIDE, _GAP, _CAPTION = 384, 10, 42  # pixels
 _ACROSS = 7  # panels in a row
 _DROPPED = 0.15  # brightness
 
 
-def draw_kept(row: Row) -> Image.Image:
+def draw_kept(row: RequestState) -> Image.Image:
     """For each image, what the model saw and then one panel per stage, with the dropped patches darkened.
 
     An overview gets a row of its own. If entries left the cache, a last panel is brighter where more layers kept them.
@@ -39,7 +39,7 @@ def draw_kept(row: Row) -> Image.Image:
     return _sheet(strips or [[("The prompt has no image.", Image.new("RGB", (_SIDE, 1), "white"))]])
 
 
-def _stages(row: Row) -> list[tuple[str, Sequence[Layout]]]:
+def _stages(row: RequestState) -> list[tuple[str, Sequence[Layout]]]:
     stages: list[tuple[str, Sequence[Layout]]] = []
     for _, group in groupby(range(len(row.computed)), lambda layer: len(row.computed[layer])):
         first, *rest = group

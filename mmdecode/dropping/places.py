@@ -7,11 +7,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from mmdecode.core.method import Dropper
 from mmdecode.dropping.budget import check_share, portion, ratio_for, reachable
 from mmdecode.dropping.tokens import allot, by_image, question, survivors, top
-from mmdecode.engine.method import Dropper
-from mmdecode.engine.prefill import Segment
 from mmdecode.errors import require
+from mmdecode.runner.prefill import Segment
 
 
 class Budgeted(Dropper):

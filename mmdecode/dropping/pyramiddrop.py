@@ -4,10 +4,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmdecode.core.model import Adapter
 from mmdecode.dropping.budget import check_cuts, check_share, scaled
 from mmdecode.dropping.places import BetweenLayers
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.prefill import Segment
+from mmdecode.runner.prefill import Segment
 
 
 @dataclass(frozen=True)

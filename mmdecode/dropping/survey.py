@@ -10,13 +10,13 @@ from torch import Tensor
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.inspection import Inspection
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core.method import Method
+from mmdecode.core.model import Adapter
+from mmdecode.core.prompt import Visual
+from mmdecode.core.request import RequestState
 from mmdecode.dropping.tokens import by_image
-from mmdecode.engine.method import Method
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.prefill import Segment
-from mmdecode.engine.prompt import Visual
-from mmdecode.engine.request import Row
 from mmdecode.errors import UnsupportedError
+from mmdecode.runner.prefill import Segment
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ def check_encoder(method: Method, adapter: Adapter) -> None:
         )
 
 
-def survey(row: Row, layer: int, visual: Visual) -> Survey:
+def survey(row: RequestState, layer: int, visual: Visual) -> Survey:
     adapter = VisionAdapter.of(row.engine.adapter)
 
     def make() -> Survey:

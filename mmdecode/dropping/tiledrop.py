@@ -4,12 +4,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core.method import Method
+from mmdecode.core.model import Adapter
+from mmdecode.core.prompt import Prompt, Visual
+from mmdecode.core.request import RequestState
 from mmdecode.dropping.budget import check_share, portion
 from mmdecode.dropping.tokens import top
-from mmdecode.engine.method import Method
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.prompt import Prompt, Visual
-from mmdecode.engine.request import Row
 from mmdecode.errors import UnsupportedError, require
 
 _CELLS = 16  # along a tile's side
@@ -46,7 +46,7 @@ class TileDrop(Method):
                 "On this one, use max_side or a dropper such as DivPrune."
             )
 
-    def prepare(self, row: Row) -> Prompt:
+    def prepare(self, row: RequestState) -> Prompt:
         adapter, prompt = VisionAdapter.of(row.engine.adapter), row.prompt
         require(sum(isinstance(m, TileDrop) for m in row.engine.methods) < 2, "TileDrop is given twice. Use one.")
         for image, visual in enumerate(prompt.images):
@@ -56,7 +56,7 @@ class TileDrop(Method):
                 prompt = adapter.with_tiles(prompt, image, top(self.score(row, visual), count).tolist())
         return prompt
 
-    def score(self, row: Row, visual: Visual) -> Tensor:
+    def score(self, row: RequestState, visual: Visual) -> Tensor:
         """[tiles] on the CPU, higher for those that should stay."""
         adapter = VisionAdapter.of(row.engine.adapter)
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from mmdecode.core.host import send
+from mmdecode.core.prompt import Layout
 from mmdecode.dropping.budget import portion, spread
-from mmdecode.engine.host import send
-from mmdecode.engine.prefill import Segment
-from mmdecode.engine.prompt import Layout
+from mmdecode.runner.prefill import Segment
 
 
 def by_image(layout: Layout) -> dict[int, Tensor]:

@@ -10,10 +10,10 @@ from torch.nn import functional as F
 
 from mmdecode.adapters.features import grid
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core.prompt import Visual
 from mmdecode.dropping.survey import Survey
 from mmdecode.dropping.tokens import average, by_image, by_tile, shape, survivors, top
-from mmdecode.engine.prefill import Segment
-from mmdecode.engine.prompt import Visual
+from mmdecode.runner.prefill import Segment
 
 
 @dataclass(frozen=True)

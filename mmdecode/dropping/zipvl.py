@@ -3,11 +3,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmdecode.core.host import send
 from mmdecode.dropping.budget import check_share
 from mmdecode.dropping.places import InCache
 from mmdecode.dropping.tokens import top
-from mmdecode.engine.host import send
-from mmdecode.engine.prefill import Segment
+from mmdecode.runner.prefill import Segment
 
 _PROBES = 64  # queries at the end of the prompt, and as many again from the rest
 

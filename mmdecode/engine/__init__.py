@@ -1,1 +1,11 @@
-"""The decoding loop and the protocols of its slots. It knows no model family and no method by name."""
+"""The engine: it schedules requests, runs them together, and hands back their tokens."""
+
+from types import ModuleType
+
+from mmdecode import moved
+
+
+def __getattr__(name: str) -> ModuleType:
+    if module := moved.find(__name__, name):
+        return module
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

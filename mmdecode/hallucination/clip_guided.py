@@ -10,16 +10,16 @@ from PIL.Image import Image
 from torch import Tensor
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.clip import Clip
-from mmdecode.engine import noise
-from mmdecode.engine.loop import Engine
-from mmdecode.engine.method import Method, Script, Search
-from mmdecode.engine.prompt import Prompt
-from mmdecode.engine.request import Choice, Row
-from mmdecode.engine.scores import Pick, Scores
-from mmdecode.engine.tree import TRUNK
+from mmdecode.core import noise
+from mmdecode.core.method import Method, Script, Search
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import Choice, RequestState
+from mmdecode.core.scores import Pick, Scores
+from mmdecode.core.tree import TRUNK
+from mmdecode.engine.engine import Engine
 from mmdecode.errors import UnsupportedError, require
 from mmdecode.hallucination import settings
+from mmdecode.utils.clip import Clip
 
 Scorer = Callable[[Image, list[str]], Sequence[float]]
 
@@ -61,7 +61,7 @@ class CLIPGuided(Method):
         scorer = _load(self.scorer, engine.adapter.device) if isinstance(self.scorer, str) else self.scorer
         return _Search(self, VisionAdapter.of(engine.adapter), scorer)
 
-    def prepare(self, row: Row) -> Prompt:
+    def prepare(self, row: RequestState) -> Prompt:
         if row.request.rules.record:
             raise UnsupportedError("CLIPGuided has no scores per step. Leave out output_scores and output_logits.")
         return row.prompt
@@ -83,7 +83,7 @@ class _Search(Script):
     def __init__(self, method: CLIPGuided, adapter: VisionAdapter, scorer: Scorer | Clip) -> None:
         self.method, self.adapter, self.scorer, self.width = method, adapter, scorer, method.beams
 
-    def script(self, row: Row, scores: Scores) -> Generator[None, Scores, None]:
+    def script(self, row: RequestState, scores: Scores) -> Generator[None, Scores, None]:
         judges = [self._judge(self.adapter.image(visual)) for visual in row.prompt.images]
         running, nodes = [_Hypothesis()], [TRUNK]
         finished: list[_Hypothesis] = []
@@ -125,7 +125,7 @@ class _Search(Script):
         ]
 
     def _sentences(
-        self, row: Row, scores: Scores, running: Sequence[_Hypothesis], nodes: Sequence[int]
+        self, row: RequestState, scores: Scores, running: Sequence[_Hypothesis], nodes: Sequence[int]
     ) -> Generator[None, Scores, list[_Hypothesis]]:
         """Each hypothesis with `samples` next sentences, without duplicates."""
         drafts = [each for each in running for _ in range(self.method.samples)]
@@ -155,7 +155,7 @@ class _Search(Script):
             scores = yield
 
     def _sample(
-        self, row: Row, drafts: dict[int, _Hypothesis], logits: Tensor, guided: Tensor
+        self, row: RequestState, drafts: dict[int, _Hypothesis], logits: Tensor, guided: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The final scores and a token for each of the numbered drafts."""
         method, request = self.method, row.request

@@ -3,12 +3,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from mmdecode.engine.contrast import contrast
-from mmdecode.engine.method import Guide
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.prompt import Prompt
-from mmdecode.engine.request import Row
-from mmdecode.engine.scores import Evidence
+from mmdecode.core.contrast import contrast
+from mmdecode.core.method import Guide
+from mmdecode.core.model import Adapter
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import RequestState
+from mmdecode.core.scores import Evidence
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.wording import Wording, closing, shared_answer
 
@@ -37,7 +37,7 @@ class CODE(Guide):
         super().check(adapter)
         closing(adapter)  # needs the processor and its chat template
 
-    def branches(self, row: Row) -> list[Prompt]:
+    def branches(self, row: RequestState) -> list[Prompt]:
         if not row.prompt.images:
             return [row.prompt]
         words = Wording(row)

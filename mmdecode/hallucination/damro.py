@@ -6,12 +6,12 @@ from torch import Tensor
 
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine.contrast import contrast
-from mmdecode.engine.method import Guide
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.prompt import Prefix, Visual
-from mmdecode.engine.request import Row
-from mmdecode.engine.scores import Evidence
+from mmdecode.core.contrast import contrast
+from mmdecode.core.method import Guide
+from mmdecode.core.model import Adapter
+from mmdecode.core.prompt import EmbeddedPrompt, Visual
+from mmdecode.core.request import RequestState
+from mmdecode.core.scores import Evidence
 from mmdecode.errors import UnsupportedError
 from mmdecode.hallucination import settings
 
@@ -39,7 +39,7 @@ class DAMRO(Guide):
         if not VisionAdapter.of(adapter).inspectable:
             raise UnsupportedError("DAMRO needs the vision encoder's attention, which this family hides. VCD does not.")
 
-    def branches(self, row: Row) -> list[Prefix]:
+    def branches(self, row: RequestState) -> list[EmbeddedPrompt]:
         adapter, images = VisionAdapter.of(row.engine.adapter), row.prompt.images
         ranked = [row.recall(partial(_key, visual), partial(_ranked, adapter, visual)) for visual in images]
         # Assigning the main branch saves encoding its images again.

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mmdecode.engine.contrast import nucleus
-from mmdecode.engine.method import Guide
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.scores import Evidence
+from mmdecode.core.contrast import nucleus
+from mmdecode.core.method import Guide
+from mmdecode.core.model import Adapter
+from mmdecode.core.scores import Evidence
 from mmdecode.hallucination import settings
 
 

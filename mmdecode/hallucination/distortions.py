@@ -9,12 +9,12 @@ import torch
 from PIL.Image import Image
 from torchvision.transforms import functional as F
 
-from mmdecode.engine import noise
-from mmdecode.engine.prompt import Prompt, Visual
-from mmdecode.engine.request import Row
+from mmdecode.core import noise
+from mmdecode.core.prompt import Prompt, Visual
+from mmdecode.core.request import RequestState
 
 
-def distorted(row: Row, method: str, kind: Hashable, distort: Callable[[Visual, int], Visual]) -> Prompt:
+def distorted(row: RequestState, method: str, kind: Hashable, distort: Callable[[Visual, int], Visual]) -> Prompt:
     """The row's prompt with `distort(image, key)` for each image. Requests with the same image key share the work."""
 
     def one(number: int, visual: Visual) -> Visual:

@@ -2,12 +2,12 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from mmdecode.engine.contrast import contrast
-from mmdecode.engine.method import Guide
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.prompt import Prompt
-from mmdecode.engine.request import Row
-from mmdecode.engine.scores import Evidence
+from mmdecode.core.contrast import contrast
+from mmdecode.core.method import Guide
+from mmdecode.core.model import Adapter
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import RequestState
+from mmdecode.core.scores import Evidence
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.wording import Wording
 
@@ -36,7 +36,7 @@ class ICD(Guide):
         super().check(adapter)
         settings.check_processor(adapter)
 
-    def branches(self, row: Row) -> list[Prompt]:
+    def branches(self, row: RequestState) -> list[Prompt]:
         disturbed = Wording(row).preceded_by(self.role) if row.prompt.images else row.prompt
         return [disturbed if disturbed.images == row.prompt.images else replace(row.prompt, images=disturbed.images)]
 

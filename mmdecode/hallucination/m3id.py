@@ -3,12 +3,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from mmdecode.engine.contrast import contrast
-from mmdecode.engine.host import send
-from mmdecode.engine.method import Guide
-from mmdecode.engine.prompt import Prompt
-from mmdecode.engine.request import Row
-from mmdecode.engine.scores import Evidence
+from mmdecode.core.contrast import contrast
+from mmdecode.core.host import send
+from mmdecode.core.method import Guide
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import RequestState
+from mmdecode.core.scores import Evidence
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.wording import Wording
 
@@ -31,7 +31,7 @@ class M3ID(Guide):
         settings.number(self, "rate")
         settings.number(self, "beta", high=1)
 
-    def branches(self, row: Row) -> list[Prompt]:
+    def branches(self, row: RequestState) -> list[Prompt]:
         return [Wording(row).without_images()] if row.prompt.images else [row.prompt]
 
     def guide(self, scores: Tensor, evidence: Evidence) -> Tensor:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from mmdecode.engine.beam import Beam, Beams, BeamSearch
-from mmdecode.engine.host import send
-from mmdecode.engine.loop import Engine
-from mmdecode.engine.method import Method, Script, Search
-from mmdecode.engine.request import Row
-from mmdecode.engine.scores import Pick, Scores
+from mmdecode.core.host import send
+from mmdecode.core.method import Method, Script, Search
+from mmdecode.core.request import RequestState
+from mmdecode.core.scores import Pick, Scores
+from mmdecode.engine.engine import Engine
 from mmdecode.hallucination import settings
+from mmdecode.search.beam import Beam, Beams, BeamSearch
 
 _OPENING = 10  # tokens that get a bonus for looking at the image instead of a penalty, and are never taken back
 _MOST_PENALTY = 65504.0  # the largest float16, in which the authors hold it
@@ -113,7 +113,7 @@ class _Search(Script, BeamSearch):
         self.layer = engine.adapter.depth - 1
         self.watches = (self.layer,)
 
-    def script(self, row: Row, scores: Scores) -> Generator[None, Scores, None]:
+    def script(self, row: RequestState, scores: Scores) -> Generator[None, Scores, None]:
         memory, columns = _Retrospection(self.method), torch.zeros(self.width, 0, device=row.engine.adapter.device)
         row.stats.counts["rollbacks"] = 0
         while True:
@@ -149,19 +149,19 @@ class _Search(Script, BeamSearch):
             parents = send([beam.origins[-1] for beam in running], columns.device)
             columns = grow_columns(columns[parents], rows[:, 0], self.method.scale)
 
-    def _read(self, row: Row, scores: Scores) -> tuple[Tensor, Tensor]:
+    def _read(self, row: RequestState, scores: Scores) -> tuple[Tensor, Tensor]:
         """The running beams' raw and guided logits, as copies that outlive the pass."""
         logits, guided = scores.guided([Pick(row, beam.node) for beam in self.beams(row).running])
         return logits.clone(), guided.clone()
 
-    def _hang_candidates(self, row: Row, guided: Tensor) -> tuple[Tensor, list[list[int]]]:
+    def _hang_candidates(self, row: RequestState, guided: Tensor) -> tuple[Tensor, list[list[int]]]:
         """Each beam's best tokens [beams, candidates] and their nodes. Its first replaces any that a guide forbids."""
         best, tokens = guided.topk(min(self.method.candidates, guided.shape[1]))
         tokens = tokens.where(best.isfinite(), tokens[:, :1])
         pairs = zip(self.beams(row).running, tokens.tolist(), strict=True)
         return tokens, [[row.tree.add(beam.node, token) for token in own] for beam, own in pairs]
 
-    def _attention(self, row: Row, scores: Scores, nodes: list[list[int]]) -> tuple[Tensor, Tensor]:
+    def _attention(self, row: RequestState, scores: Scores, nodes: list[list[int]]) -> tuple[Tensor, Tensor]:
         """For groups of sibling nodes: attention on the response [groups, siblings, n], and on the image."""
         weights = scores.attention([Pick(row, node) for own in nodes for node in own], self.layer).amax(1)
         weights = (weights / weights.sum(-1, keepdim=True)).unflatten(0, (len(nodes), -1))
@@ -174,12 +174,12 @@ class _Search(Script, BeamSearch):
         on_image = weights[:, :, send(span, weights.device)].sum(-1)
         return weights.gather(-1, send(slots, weights.device)), on_image
 
-    def _rescore(self, row: Row) -> Generator[None, Scores, Scores]:
+    def _rescore(self, row: RequestState) -> Generator[None, Scores, Scores]:
         """A pass over the running beams' last tokens, and over whatever of their past has been pruned."""
         self.place(row, self.rehang(row, [beam.tokens for beam in self.beams(row).running]))
         return (yield)
 
-    def update(self, row: Row, ranked: Sequence[Beam]) -> None:
+    def update(self, row: RequestState, ranked: Sequence[Beam]) -> None:
         """Tokens outside the candidates count only if the logits processors have ruled out all of those."""
         floor = ranked[0].score - _LAST_RESORT / 2
         super().update(row, [beam for beam in ranked if beam.score >= floor])

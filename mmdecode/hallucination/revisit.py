@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine.contrast import divergence, plausible
-from mmdecode.engine.method import Guide
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.request import Row
-from mmdecode.engine.scores import Evidence
+from mmdecode.core.contrast import divergence, plausible
+from mmdecode.core.method import Guide
+from mmdecode.core.model import Adapter
+from mmdecode.core.request import RequestState
+from mmdecode.core.scores import Evidence
 from mmdecode.errors import UnsupportedError
 from mmdecode.hallucination import settings
 
@@ -48,7 +48,7 @@ class ReVisiT(Guide):
     def prompt_taps(self, depth: int) -> Sequence[int]:
         return self.layers or (depth,)
 
-    def start(self, row: Row) -> tuple[Tensor, nn.Linear]:
+    def start(self, row: RequestState) -> tuple[Tensor, nn.Linear]:
         """The visual tokens' states [layers * tokens, d], and the head that reads them."""
         segment, head = row.prefills[0], _head(row.engine.adapter)
         layouts = [*segment.computed, segment.layout]

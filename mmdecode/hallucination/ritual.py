@@ -4,12 +4,12 @@ from random import Random
 from torch import Tensor
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine.contrast import plausible
-from mmdecode.engine.method import Guide
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.prompt import Prompt, Visual
-from mmdecode.engine.request import Row
-from mmdecode.engine.scores import Evidence
+from mmdecode.core.contrast import plausible
+from mmdecode.core.method import Guide
+from mmdecode.core.model import Adapter
+from mmdecode.core.prompt import Prompt, Visual
+from mmdecode.core.request import RequestState
+from mmdecode.core.scores import Evidence
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.distortions import TRANSFORMS, distorted
 
@@ -36,7 +36,7 @@ class RITUAL(Guide):
         super().check(adapter)
         settings.check_processor(adapter)
 
-    def branches(self, row: Row) -> list[Prompt]:
+    def branches(self, row: RequestState) -> list[Prompt]:
         adapter = VisionAdapter.of(row.engine.adapter)
         name = self.transform or Random(row.image_key("ritual")).choice(list(TRANSFORMS))
         row.stats.counts[f"ritual_{name}"] = 1

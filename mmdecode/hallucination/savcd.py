@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine.contrast import contrast
-from mmdecode.engine.method import Guide
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.prompt import Prompt, Visual
-from mmdecode.engine.request import Row
-from mmdecode.engine.scores import Evidence
+from mmdecode.core.contrast import contrast
+from mmdecode.core.method import Guide
+from mmdecode.core.model import Adapter
+from mmdecode.core.prompt import Prompt, Visual
+from mmdecode.core.request import RequestState
+from mmdecode.core.scores import Evidence
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.distortions import distorted, noised
 from mmdecode.hallucination.wording import Wording, closing, shared_answer
@@ -112,7 +112,7 @@ class SAVCD(Guide):
         elif self.distortion == "invert":
             settings.check_processor(adapter)
 
-    def branches(self, row: Row) -> list[Prompt]:
+    def branches(self, row: RequestState) -> list[Prompt]:
         if not row.prompt.images:
             return [row.prompt]
         adapter, name = VisionAdapter.of(row.engine.adapter), self.distortion

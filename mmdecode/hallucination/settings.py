@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine.method import Method
-from mmdecode.engine.model import Adapter
+from mmdecode.core.method import Method
+from mmdecode.core.model import Adapter
 from mmdecode.errors import require, unknown
 
 

@@ -2,11 +2,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from mmdecode.engine.contrast import contrast
-from mmdecode.engine.method import Guide
-from mmdecode.engine.prompt import Prompt
-from mmdecode.engine.request import Row
-from mmdecode.engine.scores import Evidence
+from mmdecode.core.contrast import contrast
+from mmdecode.core.method import Guide
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import RequestState
+from mmdecode.core.scores import Evidence
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.distortions import distorted, noised
 
@@ -28,7 +28,7 @@ class VCD(Guide):
         settings.number(self, "beta", high=1)
         settings.number(self, "noise_step", high=999, whole=True)
 
-    def branches(self, row: Row) -> list[Prompt]:
+    def branches(self, row: RequestState) -> list[Prompt]:
         if not self.alpha:  # the cut-off alone, a common control, needs no second image
             return []
         return [distorted(row, "vcd", self.noise_step, lambda visual, key: noised(visual, self.noise_step, key))]

@@ -3,16 +3,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mmdecode.engine.contrast import nucleus
-from mmdecode.engine.method import Guide
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.prompt import Prompt
-from mmdecode.engine.request import Choice, Row
-from mmdecode.engine.scores import Evidence
+from mmdecode.core.contrast import nucleus
+from mmdecode.core.method import Guide
+from mmdecode.core.model import Adapter
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import Choice, RequestState
+from mmdecode.core.scores import Evidence
 from mmdecode.errors import require
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.wording import Wording, closing, consult
-from mmdecode.templates import fill
+from mmdecode.utils.templates import fill
 
 _MOST_CANDIDATES = 256  # spares a sort of the whole vocabulary
 
@@ -45,7 +45,7 @@ class VDGD(Guide):
         super().check(adapter)
         closing(adapter)  # needs the processor and its chat template
 
-    def prepare(self, row: Row) -> Prompt:
+    def prepare(self, row: RequestState) -> Prompt:
         if not row.prompt.images:
             return row.prompt
 
@@ -57,7 +57,7 @@ class VDGD(Guide):
         prompt = words.asking(fill(self.instruction, words.question))
         return words.preceded_by(consult(row, prompt, self.length, note))
 
-    def start(self, row: Row) -> Tensor | None:
+    def start(self, row: RequestState) -> Tensor | None:
         """Each token's highest log-probability over the description's steps: minus its least KL divergence."""
         support: Tensor | None = row.state.get(self)
         return support

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine.loop import Engine
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.prompt import Prompt
-from mmdecode.engine.request import Choice, Request, Row
+from mmdecode.core.model import Adapter
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import Choice, Request, RequestState
+from mmdecode.engine.engine import Engine
 from mmdecode.errors import require
 
 _PROBE = "mmdecode-probe"
@@ -23,7 +23,7 @@ def closing(adapter: Adapter) -> str:
 class Wording:
     """A row's prompt, seen as a lead-in, one or more images, and the words that follow the last."""
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: RequestState) -> None:
         self.adapter, self.prompt = VisionAdapter.of(row.engine.adapter), row.prompt
         self.spans = self.adapter.spans(self.prompt)
         self.end = self.spans[-1].stop
@@ -70,7 +70,7 @@ class Wording:
         return replace(self.prompt, ids=tuple(ids), images=())
 
 
-def consult(row: Row, prompt: Prompt, length: int, annotate: Callable[[Choice], Any] | None = None) -> str:
+def consult(row: RequestState, prompt: Prompt, length: int, annotate: Callable[[Choice], Any] | None = None) -> str:
     """The model's plain greedy answer to another prompt. Its passes count towards the row's."""
     outer = row.engine
     request = Request(prompt, length, end_tokens=row.request.end_tokens, annotate=annotate)
@@ -80,7 +80,7 @@ def consult(row: Row, prompt: Prompt, length: int, annotate: Callable[[Choice], 
     return VisionAdapter.of(outer.adapter).text(side.tokens).strip()
 
 
-def shared_answer(row: Row, prompt: Prompt, length: int) -> str:
+def shared_answer(row: RequestState, prompt: Prompt, length: int) -> str:
     """`consult`, once for all the requests that ask the same."""
     ends = row.request.end_tokens
     return row.recall(

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mmdecode.engine import noise
-from mmdecode.engine.host import send
-from mmdecode.engine.scores import Pick
-from mmdecode.engine.walk import Verdict, Walk
+from mmdecode.core import noise
+from mmdecode.core.host import send
+from mmdecode.core.scores import Pick
 from mmdecode.image_ar.window import Refining, Window
+from mmdecode.search.sampler import TreeSampler, Verification
 
 
 def draw(weights: Tensor, uniform: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ def _uniform(picks: Sequence[Pick], purpose: str, count: int, device: torch.devi
     return noise.uniform(keys, count, device)
 
 
-class Coupling(Walk):
+class Coupling(TreeSampler):
     """Chooses each slot's token by coupling it with the slot's guess. The walk then ends at the first rejection."""
 
     def choose(self, picks: Sequence[Pick], scores: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class Coupling(Walk):
 class Redrawing(Refining):
     """The original SJD: the slots after the first rejection are drawn afresh from their new distributions."""
 
-    def improve(self, picks: Sequence[Pick], verdict: Verdict) -> list[int]:
+    def improve(self, picks: Sequence[Pick], verdict: Verification) -> list[int]:
         if not verdict.choices(picks):
             return []
         sources = torch.stack([Window.of(row).sources[row.position(node)] for row, node in picks])

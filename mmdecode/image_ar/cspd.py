@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmdecode.adapters.generators.base import MaskedGenerator
 from mmdecode.adapters.generators.denoiser import Denoiser, Trajectory
-from mmdecode.engine import noise
+from mmdecode.core import noise
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.image_ar.denoising import log_density
 from mmdecode.image_ar.masked import Canvas, Filler, Iteration, Sampling

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mmdecode.adapters.generators.denoiser import Chain
-from mmdecode.engine import noise
+from mmdecode.core import noise
 from mmdecode.errors import require
 from mmdecode.image_ar.masked import Sampler
 

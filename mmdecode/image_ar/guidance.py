@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from mmdecode.adapters.generators.base import CONTINUOUS, Frame, Generator, PicturePrompt, TokenGenerator
-from mmdecode.engine.host import send
-from mmdecode.engine.method import Guide
-from mmdecode.engine.prompt import Prompt
-from mmdecode.engine.request import Row
-from mmdecode.engine.scores import Evidence
+from mmdecode.core.host import send
+from mmdecode.core.method import Guide
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import RequestState
+from mmdecode.core.scores import Evidence
 from mmdecode.errors import require
 
 
@@ -43,7 +43,7 @@ class CFG(Guide):
         require(negative is None or scale != 1, "A negative prompt has no effect at guidance 1. Leave it out.")
         return replace(self, scale=scale, negative=None if negative is None else generator.condition(negative))
 
-    def branches(self, row: Row) -> Sequence[Prompt]:
+    def branches(self, row: RequestState) -> Sequence[Prompt]:
         generator, prompt = row.engine.adapter, row.prompt
         assert isinstance(generator, TokenGenerator) and isinstance(prompt, PicturePrompt)
         if self.negative is None:

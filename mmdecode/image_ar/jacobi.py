@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal, get_args
 
-from mmdecode.engine.loop import Engine
-from mmdecode.engine.method import Drafter, Drafting, Search
-from mmdecode.engine.model import Adapter
+from mmdecode.core.method import Drafter, Proposer, Search
+from mmdecode.core.model import Adapter
+from mmdecode.engine.engine import Engine
 from mmdecode.errors import UnsupportedError, require, unknown
 from mmdecode.image_ar.coupling import Coupling, Redrawing
 from mmdecode.image_ar.window import Init, Refining
@@ -47,7 +47,7 @@ class Jacobi(Drafter):
         if self.init == "above" and adapter.makes == "text":
             raise UnsupportedError("Text has no token above another. Use Jacobi's init=left or init=random.")
 
-    def drafting(self, engine: Engine) -> Drafting:
+    def drafting(self, engine: Engine) -> Proposer:
         if self.variant == "sjd":
             return Redrawing(self.init or "random", engine.adapter.vocabulary)
         return Refining(self.init or "above", engine.adapter.vocabulary)

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from mmdecode.adapters.generators.base import CONTINUOUS, Context, MaskedGenerator
 from mmdecode.adapters.generators.denoiser import Chain, Denoiser, schedule
-from mmdecode.engine import noise
-from mmdecode.engine.host import send
-from mmdecode.engine.method import Method
-from mmdecode.engine.request import Stats
+from mmdecode.core import noise
+from mmdecode.core.host import send
+from mmdecode.core.method import Method
+from mmdecode.core.request import Stats
 
 
 class Iteration(NamedTuple):

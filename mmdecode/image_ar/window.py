@@ -10,11 +10,11 @@ from typing import Literal
 from torch import Tensor
 
 from mmdecode.adapters.generators.base import Frame, PicturePrompt
-from mmdecode.engine.method import Drafting, Guess
-from mmdecode.engine.noise import derive
-from mmdecode.engine.request import Row
-from mmdecode.engine.scores import Pick
-from mmdecode.engine.walk import Verdict
+from mmdecode.core.method import Guess, Proposer
+from mmdecode.core.noise import derive
+from mmdecode.core.request import RequestState
+from mmdecode.core.scores import Pick
+from mmdecode.search.sampler import Verification
 
 Init = Literal["left", "above", "random"]
 
@@ -31,7 +31,7 @@ class Window:
     sources: dict[int, Tensor] = field(default_factory=dict)  # what each was drawn from, if the search keeps that
 
     @staticmethod
-    def of(row: Row) -> Window:
+    def of(row: RequestState) -> Window:
         window: Window = row.state.get(Window) or row.state.setdefault(Window, Window())
         return window
 
@@ -61,7 +61,7 @@ class Yield:
         return [min(1.0, slope * (worth(slot + 1) - worth(slot))) for slot in range(1, slots + 1)]
 
 
-class Refining(Drafting):
+class Refining(Proposer):
     """Feeds the guesses as a chain, and replaces each with the token that the pass chose for its position."""
 
     eager = True
@@ -69,14 +69,14 @@ class Refining(Drafting):
     def __init__(self, init: Init, vocabulary: int) -> None:
         self.init, self.vocabulary = init, vocabulary
         self.rate = Yield()
-        self._offered: dict[Row, list[int]] = {}
+        self._offered: dict[RequestState, list[int]] = {}
 
-    def draft(self, rows: Sequence[Row], limit: int) -> list[list[Guess]]:
+    def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
         gains = self.rate.gains(limit)
         self._offered = {row: self._extend(row, limit) for row in rows}
         return [[*map(Guess, range(-1, limit), self._offered[row], gains)] for row in rows]
 
-    def _extend(self, row: Row, limit: int) -> list[int]:
+    def _extend(self, row: RequestState, limit: int) -> list[int]:
         """The next `limit` guesses, with a first guess in each slot that no pass has reached."""
         guesses, done = Window.of(row).tokens, len(row.tokens)
         text = Frame(1, row.request.max_new_tokens, range(self.vocabulary))
@@ -94,7 +94,7 @@ class Refining(Drafting):
             chain.append(token)
         return chain
 
-    def observe(self, rows: Sequence[Row], verdict: Verdict) -> None:
+    def observe(self, rows: Sequence[RequestState], verdict: Verification) -> None:
         rows = [row for row in rows if row.tree]  # a prefill has no window
         picks = []
         for row in rows:
@@ -113,5 +113,5 @@ class Refining(Drafting):
         if rows:
             self.rate.observe(len(picks) / len(rows), sum(len(verdict.paths[row]) for row in rows) / len(rows))
 
-    def improve(self, picks: Sequence[Pick], verdict: Verdict) -> list[int]:
+    def improve(self, picks: Sequence[Pick], verdict: Verification) -> list[int]:
         return verdict.choices(picks)

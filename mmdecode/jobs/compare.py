@@ -76,8 +76,8 @@ def compare(
         labelled = {numbers[id(entry.record)]: entry for entry in scorer.label(questions)}
 
         from mmdecode.api import specs
-        from mmdecode.engine.memory import Memory
-        from mmdecode.engine.method import Drafter
+        from mmdecode.core.encoder_cache import EncoderCache
+        from mmdecode.core.method import Drafter
         from mmdecode.jobs.compare_clock import Clock, whole_lines
         from mmdecode.jobs.compare_sets import contenders
 
@@ -86,7 +86,7 @@ def compare(
         _check_replaceable(page, report.SIGNATURE)
         _check_replaceable(folder / _RESULTS, b'"headline":')
         files = [folder / own.file_name(chosen[0]) for own in chosen]
-        shared = Memory(given.cache_mb * 2**20)
+        shared = EncoderCache(given.cache_mb * 2**20)
         clocks = [Clock(shared, file) for file in files]
         if saved_only:
             for file, own in zip(files, chosen, strict=True):

@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from mmdecode.engine.memory import Memory
+from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.jobs.output import writing
 
 _VERSION = 1
 
 
-class Clock(Memory):
+class Clock(EncoderCache):
     """One set's memory. Encoded images go into `shared` with what they cost, and every set that uses one pays that.
 
     Cached prompts stay private, since a prefill's time cannot be divided among the prompts in it.
     """
 
-    def __init__(self, shared: Memory, answers: Path) -> None:
+    def __init__(self, shared: EncoderCache, answers: Path) -> None:
         super().__init__(shared.limit)
         self.shared = shared
         self.path = answers.with_name(f"{answers.name}.times")

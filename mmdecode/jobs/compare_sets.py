@@ -9,7 +9,7 @@ from itertools import count
 from typing import Any
 
 from mmdecode.api import specs
-from mmdecode.engine.method import Guide, Method
+from mmdecode.core.method import Guide, Method
 from mmdecode.errors import MMDecodeError, require, unknown
 from mmdecode.jobs.tasks import fingerprint
 from mmdecode.speculative import NGram

@@ -6,7 +6,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 
 from mmdecode.api.vlm import VLM
-from mmdecode.engine.prompt import digest
+from mmdecode.core.prompt import digest
 from mmdecode.jobs.settings import Settings
 
 _SAMPLED = 256  # values of each weight that go into the hash

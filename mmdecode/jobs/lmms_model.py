@@ -17,10 +17,10 @@ from tqdm import tqdm
 from mmdecode.api import specs
 from mmdecode.defaults import DEFAULT_MODEL
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
-from mmdecode.images import open_image
 from mmdecode.jobs.settings import Settings
 from mmdecode.jobs.tasks import Photos, Task, fingerprint
 from mmdecode.jobs.worker import Worker, own_memory, with_table
+from mmdecode.utils.images import open_image
 
 _OTHERS = ("until", "image_aspect_ratio", "use_cache")  # generation options that mean nothing to transformers here
 _RECORDS = ("images", "prompt", "prompt_template", "id_field", "image_field", "prompt_field", "limit", "workers")

@@ -15,7 +15,7 @@ from mmdecode.jobs import tasks
 from mmdecode.jobs.settings import PathLike, Settings
 from mmdecode.jobs.tasks import Photos, Task, fingerprint
 from mmdecode.records import Record, read_records
-from mmdecode.templates import fill
+from mmdecode.utils.templates import fill
 
 Inputs = PathLike | Iterable[PathLike | Record | Mapping[str, Any]]
 

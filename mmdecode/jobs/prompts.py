@@ -7,19 +7,19 @@ from pathlib import Path
 from PIL.Image import Image, new
 
 from mmdecode.api.chat import conversation
-from mmdecode.api.vlm import Asking
-from mmdecode.engine.loop import check_length
-from mmdecode.engine.memory import Memory
-from mmdecode.engine.prompt import Prompt
+from mmdecode.api.vlm import InputProcessor
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.prompt import Prompt
+from mmdecode.engine.engine import check_length
 from mmdecode.errors import ImageError, require
-from mmdecode.images import open_image
 from mmdecode.jobs.tasks import Photos
+from mmdecode.utils.images import open_image
 
 _BLANK = new("RGB", (1, 1))  # stands in for a photo while the chat template is filled
 
 
 class Prompts:
-    def __init__(self, asking: Asking, memory: Memory) -> None:
+    def __init__(self, asking: InputProcessor, memory: EncoderCache) -> None:
         self.asking, self.memory = asking, memory
         self._special = frozenset(asking.adapter.processor.tokenizer.added_tokens_decoder)
         asking.adapter.render(conversation(_BLANK, "", asking.system)[0])  # a failure here would be every record's
@@ -35,7 +35,7 @@ class Prompts:
         return self._hash
 
     def make(self, photos: Photos, question: str) -> Prompt:
-        """What `Asking.prompt` gives. Only the words after the last image are tokenised anew."""
+        """What `InputProcessor.prompt` gives. Only the words after the last image are tokenised anew."""
         asking, adapter = self.asking, self.asking.adapter
         content = self.content(photos)
         blanks = [_BLANK] * len(photos)

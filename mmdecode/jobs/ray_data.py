@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from mmdecode.engine.method import Method
+from mmdecode.core.method import Method
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.identity import identify
 from mmdecode.jobs.plan import chunks

@@ -25,8 +25,8 @@ from mmdecode.jobs.team import Team, join
 
 if TYPE_CHECKING:
     from mmdecode.api.specs import Methods
-    from mmdecode.engine.memory import Memory
-    from mmdecode.engine.method import Method
+    from mmdecode.core.encoder_cache import EncoderCache
+    from mmdecode.core.method import Method
     from mmdecode.jobs.worker import Worker
 
 
@@ -55,7 +55,7 @@ class Variant:
 
     methods: Methods = None
     options: Mapping[str, Any] = field(default_factory=dict)  # of `VLM.ask`, over those of the whole run
-    memory: Memory | None = None  # by default one for all
+    memory: EncoderCache | None = None  # by default one for all
     timed: Callable[[list[Task], float], None] | None = None  # told of each turn's tasks and seconds
 
 
@@ -114,7 +114,7 @@ class _Run:
             each.done, each.methods = done, with_table(each.methods, each.settings)
 
     def _seed(self) -> int:
-        from mmdecode.engine.noise import row_seeds
+        from mmdecode.core.noise import row_seeds
 
         stored = (output.manifest.stored.get("settings", {}).get("seed") for output in self.outputs)
         return row_seeds(next((seed for seed in (self.settings.seed, *stored) if seed is not None), None), 1)[0]
@@ -179,13 +179,13 @@ class _Run:
         return report
 
     def _here(self) -> None:
-        from mmdecode.engine.memory import Memory
+        from mmdecode.core.encoder_cache import EncoderCache
         from mmdecode.jobs.identity import identify
         from mmdecode.jobs.worker import Worker
 
         settings, team = self.settings, self.team
         vlm = settings.load(team.device)
-        memory = Memory(settings.cache_mb * 2**20) if len(self.sets) > 1 else None
+        memory = EncoderCache(settings.cache_mb * 2**20) if len(self.sets) > 1 else None
         workers = [Worker(vlm, own.methods, own.settings, own.variant.memory or memory) for own in self.sets]
         team.lead(lambda: self._begin(identify(vlm, settings), str(vlm.model.device), team.size))
         for own in self.sets if team.rank else ():

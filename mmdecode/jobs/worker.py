@@ -14,12 +14,12 @@ from torch import Tensor
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api import specs
-from mmdecode.api.vlm import VLM, Asking
-from mmdecode.engine.host import send
-from mmdecode.engine.memory import Memory
-from mmdecode.engine.method import Method
-from mmdecode.engine.noise import derive
-from mmdecode.engine.request import Choice, Request, Row
+from mmdecode.api.vlm import VLM, InputProcessor
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.host import send
+from mmdecode.core.method import Method
+from mmdecode.core.noise import derive
+from mmdecode.core.request import Choice, Request, RequestState
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.prompts import Prompts
 from mmdecode.jobs.settings import Settings
@@ -31,9 +31,9 @@ Report = Callable[[int, dict[str, Any]], None]  # takes a task's number and its 
 _SAVE_SECONDS = 60.0  # between saves of the draft table
 
 
-def own_memory(settings: Settings) -> Memory:
+def own_memory(settings: Settings) -> EncoderCache:
     """Tasks come photo by photo, so only what the current batch has touched is ever asked for again."""
-    return Memory(settings.cache_mb * 2**20, entries=max(64, 8 * settings.batch_size))
+    return EncoderCache(settings.cache_mb * 2**20, entries=max(64, 8 * settings.batch_size))
 
 
 def with_table(methods: Sequence[Method], settings: Settings) -> list[Method]:
@@ -74,12 +74,16 @@ class Margin:
 class Worker:
     """Workers on one model may share a `memory`, and with it the encoded images."""
 
-    def __init__(self, vlm: VLM, methods: Sequence[Method], settings: Settings, memory: Memory | None = None) -> None:
+    def __init__(
+        self, vlm: VLM, methods: Sequence[Method], settings: Settings, memory: EncoderCache | None = None
+    ) -> None:
         self.settings = settings
         self.memory = own_memory(settings) if memory is None else memory
         if vlm.model.dtype == torch.float32 if settings.draft is None else settings.draft:
             methods = specs.with_drafter(methods, settings.options.get("num_beams"))
-        self.asking = Asking(vlm, methods, batch_size=settings.batch_size, memory=self.memory, **settings.options)
+        self.asking = InputProcessor(
+            vlm, methods, batch_size=settings.batch_size, memory=self.memory, **settings.options
+        )
         self.engine = self.asking.engine
         self.notify: Callable[[str], None] = lambda message: None
         self._prompts = Prompts(self.asking, self.memory)
@@ -142,7 +146,7 @@ class Worker:
             self._pattern = pattern
         return replace(pattern, prompt=prompt, annotate=self._margin if task.yes_no else None, **fields)
 
-    def _result(self, row: Row) -> dict[str, Any]:
+    def _result(self, row: RequestState) -> dict[str, Any]:
         answer = self.asking.answer(row)
         margin = {"margin": Margin.read(row.notes[0])} if row.request.annotate else {}
         return {"answer": answer.text, **margin, "seed": answer.seed, "stats": jsonable(dict(answer.stats))}

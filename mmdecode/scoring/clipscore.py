@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tqdm import tqdm
 
 from mmdecode.errors import ImageError, require
-from mmdecode.images import open_image
 from mmdecode.records.photos import find_image
 from mmdecode.scoring.benchmark import Benchmark, Column, Settings, Tally, Totals, ratio
 from mmdecode.scoring.chair import style, style_metrics, with_photos
 from mmdecode.scoring.coco import Annotations
 from mmdecode.scoring.entries import Entry, paths
 from mmdecode.scoring.words import tokens
+from mmdecode.utils.images import open_image
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from mmdecode.clip import Clip
+    from mmdecode.utils.clip import Clip
 
 _PREFIX = "A photo depicts "
 _SCALE = 2.5
@@ -52,7 +52,7 @@ class ClipScore(Benchmark):
     @cached_property
     def clip(self) -> Clip:
         from mmdecode.api.loading import pick_device
-        from mmdecode.clip import OPENAI_B32, Clip
+        from mmdecode.utils.clip import OPENAI_B32, Clip
 
         name = self.settings.clip_model or OPENAI_B32
         if name != OPENAI_B32:

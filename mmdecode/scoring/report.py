@@ -10,12 +10,12 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from mmdecode.errors import ImageError
-from mmdecode.images import open_image
 from mmdecode.scoring.benchmark import Benchmark
 from mmdecode.scoring.comparison import Answers
 from mmdecode.scoring.entries import Entry
 from mmdecode.scoring.plot import scatter
 from mmdecode.scoring.tables import COSTS, headline, present, verdict
+from mmdecode.utils.images import open_image
 
 SIGNATURE = b'<meta name="generator" content="mmdecode'
 _THUMBNAIL = (400, 400)

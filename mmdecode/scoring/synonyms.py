@@ -15,9 +15,9 @@ from pathlib import Path
 from urllib.request import urlopen
 
 from mmdecode.errors import MMDecodeError, require
-from mmdecode.paths import cache_folder
 from mmdecode.scoring.entries import read_text
 from mmdecode.scoring.words import Token, singular, tokens
+from mmdecode.utils.files import cache_folder
 
 COMMIT = "6e4d33c4bedf6dfcd24c61bf527f40714717be47"
 URL = f"https://raw.githubusercontent.com/LisaAnne/Hallucination/{COMMIT}/data/synonyms.txt"

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from mmdecode.scoring.benchmark import Column
 from mmdecode.scoring.intervals import CONFIDENCE
 from mmdecode.scoring.scorers import lookup
-from mmdecode.terminal import printable
+from mmdecode.utils.terminal import printable
 
 COSTS = (
     Column("seconds", "Seconds", unit="fine"),

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional as F
 
-from mmdecode.engine.model import Adapter
+from mmdecode.core.model import Adapter
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.speculative.network import Network, Shape
 

@@ -13,14 +13,14 @@ from mmdecode.adapters import adapt, families, unwrap
 from mmdecode.adapters.text import TextAdapter
 from mmdecode.adapters.tiles import TiledAdapter
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine.loop import Engine
-from mmdecode.engine.method import Drafter, Drafting, Guess
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.prompt import Prompt, Visual
-from mmdecode.engine.request import Row
-from mmdecode.engine.walk import Verdict
+from mmdecode.core.method import Drafter, Guess, Proposer
+from mmdecode.core.model import Adapter
+from mmdecode.core.prompt import Prompt, Visual
+from mmdecode.core.request import RequestState
+from mmdecode.engine.engine import Engine
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
-from mmdecode.speculative.follower import Follower, grow
+from mmdecode.search.sampler import Verification
+from mmdecode.speculative.draft_runner import DraftRunner, grow
 
 _STAKE = 0.03  # of a request's time so far, which may be risked on showing its images to the small model
 
@@ -69,7 +69,7 @@ class DraftModel(Drafter):
         if sum(a == b for a, b in zip(theirs, ours, strict=True)) < 0.9 * len(ids):
             raise UnsupportedError(f"{self.name} needs a small model with the same tokenizer as the target.")
 
-    def drafting(self, engine: Engine) -> Drafting:
+    def drafting(self, engine: Engine) -> Proposer:
         return Following(self, engine)
 
 
@@ -86,17 +86,17 @@ def _size(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-class Following(Drafting):
+class Following(Proposer):
     def __init__(self, method: DraftModel, engine: Engine) -> None:
         self.method, self.target = method, VisionAdapter.of(engine.adapter)
         self.small = method.small(self.target)
-        self.follower = Follower(Engine(self.small), self._prompt)
+        self.follower = DraftRunner(Engine(self.small), self._prompt)
         self._price = 0.0  # of the small model's first token for an image, as a share of the target's
         if isinstance(small := self.small, VisionAdapter):
             parts = ((small.encoder, self.target.encoder), (small.decoder, self.target.decoder))
             self._price = max(_size(ours) / _size(theirs) for ours, theirs in parts)
 
-    def _prompt(self, row: Row) -> Prompt:
+    def _prompt(self, row: RequestState) -> Prompt:
         """The same text, with each image prepared by the small model's own processor, or left out."""
         ids, images = list(row.prompt.ids), list[Visual]()
         for span, visual in list(zip(self.target.spans(row.prompt), row.prompt.images, strict=True))[::-1]:
@@ -112,21 +112,21 @@ class Following(Drafting):
         prompt = replace(row.prompt, ids=tuple(known or [0]), images=tuple(images))
         return self.small.reworded(prompt) if isinstance(self.small, VisionAdapter) else prompt
 
-    def logits(self, places: Sequence[tuple[Row, Sequence[int]]]) -> Tensor:
+    def logits(self, places: Sequence[tuple[RequestState, Sequence[int]]]) -> Tensor:
         """The small model's logits after each row's given output, over its own vocabulary."""
         shadows = self.follower.join([row for row, _ in places])
         return self.follower.logits([(own, own.node(tokens)) for own, (_, tokens) in zip(shadows, places, strict=True)])
 
-    def draft(self, rows: Sequence[Row], limit: int) -> list[list[Guess]]:
+    def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
         method, ready = self.method, [row for row in rows if self._ready(row)]
         trees = grow(self.follower, ready, limit, method.depth, method.top_k, not method.nodes)
         drafts = dict(zip(ready, trees, strict=True))
         return [drafts.get(row, []) for row in rows]
 
-    def _ready(self, row: Row) -> bool:
+    def _ready(self, row: RequestState) -> bool:
         if self.method.nodes or row in self.follower.shadows or not row.prompt.images:
             return True
         return self._price * row.stats.first_token_seconds <= _STAKE * row.stats.seconds
 
-    def observe(self, rows: Sequence[Row], verdict: Verdict) -> None:
+    def observe(self, rows: Sequence[RequestState], verdict: Verification) -> None:
         self.follower.follow(rows)

@@ -12,21 +12,21 @@ import torch
 from torch import Tensor, nn
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine.loop import Engine
-from mmdecode.engine.method import Drafter, Drafting, Guess
-from mmdecode.engine.model import Adapter, Runtime
-from mmdecode.engine.prefill import Segment
-from mmdecode.engine.prompt import Layout, Prefix
-from mmdecode.engine.request import Row
-from mmdecode.engine.scores import Pick
-from mmdecode.engine.tree import TRUNK
-from mmdecode.engine.walk import Verdict
+from mmdecode.core.method import Drafter, Guess, Proposer
+from mmdecode.core.model import Adapter, Runtime
+from mmdecode.core.prompt import EmbeddedPrompt, Layout
+from mmdecode.core.request import RequestState
+from mmdecode.core.scores import Pick
+from mmdecode.core.tree import TRUNK
+from mmdecode.engine.engine import Engine
 from mmdecode.errors import require
-from mmdecode.runtime import choose_runtime
-from mmdecode.runtime.linears import PLAIN, best_kernel, fuse
-from mmdecode.runtime.stack import Stack
+from mmdecode.runner.kernels.linears import PLAIN, best_kernel, fuse
+from mmdecode.runner.prefill import Segment
+from mmdecode.runner.runtimes import choose_runtime
+from mmdecode.runner.stack import Stack
+from mmdecode.search.sampler import Verification
 from mmdecode.speculative.checkpoint import Checkpoint
-from mmdecode.speculative.follower import Follower, Shadow, grow
+from mmdecode.speculative.draft_runner import DraftRunner, DraftState, grow
 from mmdecode.speculative.network import Network, VisualMode
 
 
@@ -67,7 +67,7 @@ class MSD(Drafter):
     def prompt_taps(self, depth: int) -> tuple[int, int]:
         return 0, depth
 
-    def drafting(self, engine: Engine) -> Drafting:
+    def drafting(self, engine: Engine) -> Proposer:
         target = VisionAdapter.of(engine.adapter)
         like = target.embed(*torch.zeros(2, 1, dtype=torch.long, device=target.device)).detach()
         bound = self._bound.get(target.model)
@@ -127,7 +127,7 @@ def prompt_states(segment: Segment) -> tuple[Tensor, Tensor, Layout]:
     return embeds, segment.states[segment.depth].to(embeds), last
 
 
-def emitted_states(row: Row, verdict: Verdict) -> Tensor:
+def emitted_states(row: RequestState, verdict: Verification) -> Tensor:
     """[n, d]: the last states from which a pass chose this row's n newest tokens."""
     picks = [Pick(row, node) for node in verdict.paths[row] or [TRUNK]]
     return verdict.scores.hidden(picks, row.engine.runtime.depth)
@@ -142,22 +142,22 @@ class _Known:
     read: int = 0  # tokens that the drafter has taken in with their true states
 
 
-class _Predicting(Drafting):
+class _Predicting(Proposer):
     def __init__(self, method: MSD, parts: _Parts, target: Adapter) -> None:
         self.method, self.network, self.fc, self.ids = method, parts.network, parts.fc, parts.ids
-        self.follower = Follower(Engine(_DraftAdapter(parts, target)), self._prefix, self._inputs)
-        self.known: dict[Row, _Known] = {}
+        self.follower = DraftRunner(Engine(_DraftAdapter(parts, target)), self._prefix, self._inputs)
+        self.known: dict[RequestState, _Known] = {}
 
-    def _prefix(self, row: Row) -> Prefix:
+    def _prefix(self, row: RequestState) -> EmbeddedPrompt:
         known = self.known[row]
         assert known.prompt is not None
         (embeds, states, layout), known.prompt = known.prompt, None
         mode = self.method.visual or self.network.shape.visual
         slots = self.network.slots(embeds, states, layout.image >= 0, mode, row.image_key("msd"))
         slots = slots if len(slots) else torch.zeros_like(embeds)  # a prompt of one token has no slot
-        return Prefix(Layout.text(torch.zeros(len(slots), dtype=torch.long)), slots)
+        return EmbeddedPrompt(Layout.text(torch.zeros(len(slots), dtype=torch.long)), slots)
 
-    def _inputs(self, nodes: Sequence[tuple[Shadow, int]], embeds: Tensor) -> Tensor:
+    def _inputs(self, nodes: Sequence[tuple[DraftState, int]], embeds: Tensor) -> Tensor:
         """An emitted token comes with the target's true state, and a guess with its parent's predicted one."""
         known = {shadow: self.known[row].states for row, shadow in self.follower.shadows.items()}
         states = []
@@ -166,13 +166,13 @@ class _Predicting(Drafting):
             states.append(shadow.outputs[shadow.row.tree.parents[node]][1] if true is None else true)
         return self.fc(torch.cat([embeds, torch.stack(states)], -1))
 
-    def draft(self, rows: Sequence[Row], limit: int) -> list[list[Guess]]:
+    def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
         for row in rows:
             self.known[row].read = len(row.tokens)
         method = self.method
         return grow(self.follower, rows, limit, method.depth, method.top_k, not method.nodes, self.ids)
 
-    def observe(self, rows: Sequence[Row], verdict: Verdict) -> None:
+    def observe(self, rows: Sequence[RequestState], verdict: Verification) -> None:
         for row in rows:
             if not row.finished:
                 if row not in self.known:

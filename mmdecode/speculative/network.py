@@ -11,7 +11,7 @@ from transformers import LlamaConfig, Qwen2Config
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
 
-from mmdecode.engine import noise
+from mmdecode.core import noise
 from mmdecode.errors import require
 
 VisualMode = Literal["raw", "pooled", "absent"]

@@ -6,13 +6,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from mmdecode.engine.loop import Engine
-from mmdecode.engine.method import Drafter, Drafting, Guess
-from mmdecode.engine.request import Row
-from mmdecode.engine.scores import Pick
-from mmdecode.engine.tree import TRUNK
-from mmdecode.engine.walk import Verdict
+from mmdecode.core.method import Drafter, Guess, Proposer
+from mmdecode.core.request import RequestState
+from mmdecode.core.scores import Pick
+from mmdecode.core.tree import TRUNK
+from mmdecode.engine.engine import Engine
 from mmdecode.errors import require
+from mmdecode.search.sampler import Verification
 from mmdecode.speculative.table import Context, Table
 
 _DOUBT = 1.2  # weight of the shorter context, per distinct follower of the longer one
@@ -52,7 +52,7 @@ class NGram(Drafter):
     def size(self) -> int | None:
         return self.nodes
 
-    def drafting(self, engine: Engine) -> Drafting:
+    def drafting(self, engine: Engine) -> Proposer:
         return _Lookup(self, engine.adapter.placeholders)
 
 
@@ -100,17 +100,17 @@ def top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return best, chosen.gather(1, places)
 
 
-class _Lookup(Drafting):
+class _Lookup(Proposer):
     def __init__(self, method: NGram, placeholders: frozenset[int]) -> None:
         self.shared, self.order, self.placeholders = method.table, method.order, placeholders
         self.recycle, self.fixed = method.recycle, method.nodes is not None
         self._asked = False  # for a draft in this step; while drafting rests, so does recycling
 
-    def _history(self, row: Row, length: int) -> Context:
+    def _history(self, row: RequestState, length: int) -> Context:
         """The context of the token at `length`."""
         return (*row.prompt.ids[-self.order :], *row.tokens[max(0, length - self.order) : length])[-self.order :]
 
-    def _prompt_table(self, row: Row) -> Table:
+    def _prompt_table(self, row: RequestState) -> Table:
         """Kept apart from the shared table, where a prompt asked many times would drown out the answers."""
         if self not in row.state:
             ids = row.prompt.ids[-_PROMPT_TOKENS:]
@@ -121,14 +121,14 @@ class _Lookup(Drafting):
         table: Table = row.state[self]
         return table
 
-    def draft(self, rows: Sequence[Row], limit: int) -> list[list[Guess]]:
+    def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
         self._asked = True
         return [
             grow([self.shared, self._prompt_table(row)], self._history(row, len(row.tokens)), self.order, limit)
             for row in rows
         ]
 
-    def observe(self, rows: Sequence[Row], verdict: Verdict) -> None:
+    def observe(self, rows: Sequence[RequestState], verdict: Verification) -> None:
         candidates = self._candidates(rows, verdict) if self.recycle and (self._asked or self.fixed) else {}
         self._asked = False
         for row in rows:
@@ -147,7 +147,7 @@ class _Lookup(Drafting):
         if usable := {token: weight for token, weight in weights.items() if token not in self.placeholders}:
             self.shared.learn(history, usable, shortest)
 
-    def _candidates(self, rows: Sequence[Row], verdict: Verdict) -> dict[Pick, dict[int, float]]:
+    def _candidates(self, rows: Sequence[RequestState], verdict: Verification) -> dict[Pick, dict[int, float]]:
         picks = [Pick(row, node) for row in rows for node in range(len(row.tree))]
         if not picks:
             return {}

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional as F
 
-from mmdecode.engine.contrast import contrast
-from mmdecode.engine.method import Drafting, Guide
-from mmdecode.engine.request import Row
-from mmdecode.engine.scores import Evidence
+from mmdecode.core.contrast import contrast
+from mmdecode.core.method import Guide, Proposer
+from mmdecode.core.request import RequestState
+from mmdecode.core.scores import Evidence
 from mmdecode.errors import require
 from mmdecode.speculative.draft_model import DraftModel
 
@@ -28,7 +28,7 @@ class SCD(DraftModel, Guide):
         super().__post_init__()
         require(self.alpha >= 0 and 0 <= self.beta <= 1, "SCD's alpha must be 0 or more, and its beta from 0 to 1.")
 
-    def start(self, row: Row) -> Drafting:
+    def start(self, row: RequestState) -> Proposer:
         return row.engine.drafting(self)
 
     def guide(self, scores: Tensor, evidence: Evidence) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.engine import noise
+from mmdecode.core import noise
 from mmdecode.speculative.msd import head_rows
 from mmdecode.speculative.network import Network
 from mmdecode.training.samples import Sample

@@ -18,22 +18,22 @@ from tqdm import tqdm
 
 from mmdecode.adapters import adapt
 from mmdecode.api import VLM, load, specs
-from mmdecode.api.vlm import Asking
+from mmdecode.api.vlm import InputProcessor
+from mmdecode.core import noise
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.method import Drafter, Guide, Method
+from mmdecode.core.prompt import digest
 from mmdecode.defaults import DEFAULT_MODEL
-from mmdecode.engine import noise
-from mmdecode.engine.memory import Memory
-from mmdecode.engine.method import Drafter, Guide, Method
-from mmdecode.engine.prompt import digest
 from mmdecode.errors import ImageError, require
-from mmdecode.images import open_image
 from mmdecode.speculative.checkpoint import Checkpoint, signature
 from mmdecode.speculative.msd import MSD
 from mmdecode.speculative.network import Network, Shape, VisualMode
-from mmdecode.terminal import printable
 from mmdecode.training.objective import Objective, frequent_tokens
 from mmdecode.training.progress import Progress
 from mmdecode.training.prompts import ABOUT_IMAGES, TEXT_ONLY
 from mmdecode.training.samples import Recorder, Sample, load_shard, save_shard
+from mmdecode.utils.images import open_image
+from mmdecode.utils.terminal import printable
 
 _COLLECTING = 0.45  # most of the time that collecting may take
 _IMAGES_PER_SHARD = 4
@@ -123,7 +123,7 @@ class _Run:
     def _bar(self, title: str, **options: Any) -> Any:
         return tqdm(desc=title, disable=not self.accelerator.is_main_process, mininterval=1, **options)
 
-    def _answer(self, asking: Asking, questions: Sequence[tuple[Path | None, Sequence[str]]]) -> list[Any]:
+    def _answer(self, asking: InputProcessor, questions: Sequence[tuple[Path | None, Sequence[str]]]) -> list[Any]:
         requests = []
         for path, prompts in questions:
             try:
@@ -141,8 +141,8 @@ class _Run:
         work: list[Any] = [[(None, TEXT_ONLY[: 2 * len(paths)])]]
         work += [[(path, self.settings["prompts"]) for path in group] for group in groups]
         if "collected" not in self.progress.state:
-            recorder, memory = Recorder(), Memory()
-            asking = Asking(self.vlm, [*self.methods, recorder], memory=memory, **self.options)
+            recorder, memory = Recorder(), EncoderCache()
+            asking = InputProcessor(self.vlm, [*self.methods, recorder], memory=memory, **self.options)
             own = range(self.accelerator.process_index, len(work), self.accelerator.num_processes)
             for number in self._bar("Collecting answers", iterable=own, unit="shard"):
                 if number > 1 and self.progress.seconds > _COLLECTING * self.budget:
@@ -182,7 +182,7 @@ class _Run:
         objective, stepper = accelerator.prepare(objective, optimizer)
         tokens = sum(int(sample.answered) for sample in samples)
         about = {"model": self.settings["model"], "methods": self.settings["methods"], "tokens": tokens}
-        checkpoint, memory = Checkpoint(network, signature(target), vocabulary, about), Memory()
+        checkpoint, memory = Checkpoint(network, signature(target), vocabulary, about), EncoderCache()
 
         steps = math.ceil(epochs * len(seeing) / (_BATCH * accelerator.num_processes))
         step, began, saved = progress.state.get("step", 0), progress.state["collected"], progress.state.get("done", 0.0)
@@ -213,10 +213,12 @@ class _Run:
         bar.close()
         return float(progress.state["tokens_per_pass"])
 
-    def _validate(self, checkpoint: Checkpoint, paths: Sequence[Path], memory: Memory) -> float:
+    def _validate(self, checkpoint: Checkpoint, paths: Sequence[Path], memory: EncoderCache) -> float:
         """Save the drafter, and really decode the held-out images with it."""
         checkpoint.save(self.output)
-        asking = Asking(self.vlm, [*self.methods, MSD(str(self.output), nodes=16)], memory=memory, **self.options)
+        asking = InputProcessor(
+            self.vlm, [*self.methods, MSD(str(self.output), nodes=16)], memory=memory, **self.options
+        )
         rows = self._answer(asking, [(path, self.settings["prompts"][:1]) for path in paths])
         return sum(row.stats.new_tokens - 1 for row in rows) / max(1, sum(row.stats.passes - 1 for row in rows))
 

@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from mmdecode.engine.loop import Engine
-from mmdecode.engine.method import Drafter, Drafting, Guess
-from mmdecode.engine.request import Row
-from mmdecode.engine.walk import Verdict
+from mmdecode.core.method import Drafter, Guess, Proposer
+from mmdecode.core.request import RequestState
+from mmdecode.engine.engine import Engine
+from mmdecode.search.sampler import Verification
 from mmdecode.speculative.msd import emitted_states, prompt_states
 
 
@@ -28,7 +28,7 @@ class Sample:
     answered: Tensor  # [] length of the answer
 
 
-class Recorder(Drafter, Drafting):
+class Recorder(Drafter, Proposer):
     """Sits in the drafter's slot to see every pass, and drafts nothing."""
 
     size = 1
@@ -39,13 +39,13 @@ class Recorder(Drafter, Drafting):
     def prompt_taps(self, depth: int) -> tuple[int, int]:
         return 0, depth
 
-    def drafting(self, engine: Engine) -> Drafting:
+    def drafting(self, engine: Engine) -> Proposer:
         return self
 
-    def draft(self, rows: Sequence[Row], limit: int) -> list[list[Guess]]:
+    def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
         return [[] for _ in rows]
 
-    def observe(self, rows: Sequence[Row], verdict: Verdict) -> None:
+    def observe(self, rows: Sequence[RequestState], verdict: Verification) -> None:
         for row in rows:
             if self not in row.state:
                 embeds, states, layout = prompt_states(row.prefills[0])

@@ -9,7 +9,7 @@ from mmdecode.adapters import families
 from mmdecode.adapters.gemma3 import Gemma3
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.cli import main
-from mmdecode.engine.tree import Tree
+from mmdecode.core.tree import Tree
 from tests.support import generators, tiny
 
 QUICK = {"max_new_tokens": 8, "speed": False}

@@ -10,7 +10,7 @@ from PIL import Image
 import mmdecode as mm
 from mmdecode.adapters import adapt
 from mmdecode.api.chat import conversation
-from mmdecode.engine.memory import Memory
+from mmdecode.core.encoder_cache import EncoderCache
 from tests.support import slow, tiny
 
 EVERY = pytest.mark.parametrize("name", sorted(tiny.BUILDERS))
@@ -108,7 +108,7 @@ def test_janus_takes_its_text_mode_and_refuses_the_other():
 
 def test_instructblip_encodes_an_image_once_and_asks_the_qformer_each_time():
     model, processor = tiny.build("instructblip")
-    adapter, memory, calls = adapt(model, processor), Memory(), []
+    adapter, memory, calls = adapt(model, processor), EncoderCache(), []
     model.vision_model.register_forward_pre_hook(lambda *_: calls.append(1))
     first, second = (adapter.features(prompt(adapter, tiny.picture(0), text).images[0], memory) for text in "AB")
     assert len(calls) == 1 and not torch.allclose(first.embeds, second.embeds)

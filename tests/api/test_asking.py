@@ -9,7 +9,7 @@ import mmdecode as mm
 from mmdecode.adapters import adapt
 from mmdecode.api import specs
 from mmdecode.cli import main
-from mmdecode.terminal import printable
+from mmdecode.utils.terminal import printable
 from tests.support import slow, tiny
 
 

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import mmdecode as mm
-from mmdecode.images import open_image
+from mmdecode.utils.images import open_image
 from tests.support import tiny
 
 

@@ -8,13 +8,13 @@ from PIL import Image
 
 import mmdecode as mm
 from mmdecode.adapters.features import grid
-from mmdecode.api.vlm import Asking
+from mmdecode.api.vlm import InputProcessor
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.method import Guide
 from mmdecode.dropping.baselines import cells
 from mmdecode.dropping.budget import ratio_for, reachable, scaled
 from mmdecode.dropping.divprune import diverse
-from mmdecode.engine.cache import Cache
-from mmdecode.engine.memory import Memory
-from mmdecode.engine.method import Guide
+from mmdecode.runner.kv_cache import Cache
 from tests.dropping import models
 from tests.support import slow, tiny
 from tests.support.drafters import Oracle
@@ -41,7 +41,7 @@ def test_keeping_all_equals_stock(family):
 @every_dropper
 def test_each_image_gets_its_budget_and_text_stays(family, name):
     for keep in (0.03, 0.1, 0.25, 0.6, 0.95):
-        asking = Asking(vlm(family), f"{name}:keep={keep}", max_new_tokens=1)
+        asking = InputProcessor(vlm(family), f"{name}:keep={keep}", max_new_tokens=1)
         (row,) = asking.engine.run([asking.ask(*tiny.QUESTIONS[2], seed=0)])
         totals = [visual.tokens for visual in row.prompt.images]
         layouts = row.computed if name == "mustdrop" else row.layouts
@@ -112,7 +112,7 @@ def test_an_image_is_encoded_once_and_its_prefill_shared_only_if_the_question_ha
         inner.vision_tower.register_forward_hook(lambda *_: encoded.append(1)),
         inner.language_model.layers[0].mlp.register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape[1])),
     ):
-        asking = Asking(model, f"{name}:keep=0.5", memory=Memory(), batch_size=1, max_new_tokens=1)
+        asking = InputProcessor(model, f"{name}:keep=0.5", memory=EncoderCache(), batch_size=1, max_new_tokens=1)
         questions = ("Is it red?", "How many 3?")
         first, second = asking.engine.run(asking.ask(PICTURE, question, 0, image_seed=0) for question in questions)
     assert len(encoded) == 1

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mmdecode.adapters import adapt
-from mmdecode.engine.memory import Memory
+from mmdecode.core.encoder_cache import EncoderCache
 from tests.support import tiny
 
 
@@ -74,7 +74,7 @@ def test_patches_map_to_the_token_that_shows_them(family):
 @torch.no_grad()
 def test_tiles_are_remembered_one_by_one():
     model, processor = tiny.shared("idefics3")
-    adapter, memory, calls = adapt(model, processor), Memory(), []
+    adapter, memory, calls = adapt(model, processor), EncoderCache(), []
     batch = tiny.inputs(processor)
     (prompt,) = adapter.split(batch["input_ids"], None, batch)
     with adapter.encoder.register_forward_hook(lambda *_: calls.append(1)):

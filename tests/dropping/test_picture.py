@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 import mmdecode as mm
-from mmdecode.api.vlm import Asking
+from mmdecode.api.vlm import InputProcessor
 from mmdecode.cli import main
 from tests.dropping import models
 from tests.support import tiny
@@ -20,7 +20,7 @@ def lit(sheet, column, cells, row=0):
 
 
 def test_each_stage_lights_the_patches_that_it_kept():
-    asking = Asking(mm.wrap(*models.build("llava")), "pyramiddrop", max_new_tokens=2, show_kept=True)
+    asking = InputProcessor(mm.wrap(*models.build("llava")), "pyramiddrop", max_new_tokens=2, show_kept=True)
     (row,) = asking.engine.run([asking.ask(tiny.picture(0), "What?", 0)])
     sheet = asking.answer(row).kept
     assert sheet.width == LEFT + 5 * STEP

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mmdecode as mm
-from mmdecode.engine import noise
+from mmdecode.core import noise
 from tests.dropping import models
 from tests.dropping.models import DEPTH
 from tests.dropping.reference import Reference, best, cosine

@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 
 import mmdecode as mm
-from mmdecode.engine import noise
+from mmdecode.core import noise
 from tests.support import slow, tiny
 
 CPU = torch.device("cpu")

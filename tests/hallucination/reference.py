@@ -11,7 +11,7 @@ import torch
 from PIL import ImageOps
 
 import mmdecode as mm
-from mmdecode.engine import noise
+from mmdecode.core import noise
 from tests.support import slow, tiny
 
 SEED = 7

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import mmdecode as mm
-from mmdecode.clip import Clip
-from mmdecode.engine import noise
+from mmdecode.core import noise
+from mmdecode.utils.clip import Clip
 from tests.hallucination.reference import SEED, Case
 from tests.support import tiny, tiny_clip
 

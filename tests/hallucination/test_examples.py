@@ -8,10 +8,10 @@ import torch
 from torch.testing import assert_close
 
 import mmdecode as mm
-from mmdecode.engine.loop import Engine
-from mmdecode.engine.model import Adapter, Output, Runtime
-from mmdecode.engine.prompt import Prompt
-from mmdecode.engine.request import Request
+from mmdecode.core.model import Adapter, Output, Runtime
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import Request
+from mmdecode.engine.engine import Engine
 from mmdecode.hallucination.distortions import signal_share
 from mmdecode.hallucination.opera import grow_columns, over_trust
 

@@ -10,7 +10,7 @@ from PIL import ImageOps
 import mmdecode as mm
 from mmdecode.api.explain import explain
 from mmdecode.cli import main
-from mmdecode.engine import noise
+from mmdecode.core import noise
 from tests.conftest import REPOSITORY
 from tests.hallucination import reference
 from tests.hallucination.reference import SEED, Case

@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 import mmdecode as mm
-from mmdecode.engine import noise
-from mmdecode.images import open_image
-from mmdecode.runtime.operators import FastOperators
+from mmdecode.core import noise
+from mmdecode.runner.kernels.operators import FastOperators
+from mmdecode.utils.images import open_image
 from tests.hallucination import reference
 from tests.hallucination.reference import RULES, SEED
 from tests.support import slow, tiny

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import mmdecode as mm
-from mmdecode.images import open_image
-from mmdecode.runtime.operators import FastOperators
+from mmdecode.runner.kernels.operators import FastOperators
+from mmdecode.utils.images import open_image
 from tests.hallucination import reference
 from tests.support import slow, tiny
 

@@ -11,8 +11,8 @@ from PIL import ImageOps
 from torch.testing import assert_close
 
 import mmdecode as mm
-from mmdecode.api.vlm import Asking
-from mmdecode.engine.memory import Memory
+from mmdecode.api.vlm import InputProcessor
+from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.hallucination import savcd
 from mmdecode.hallucination.distortions import TRANSFORMS
 from mmdecode.hallucination.wording import Wording
@@ -80,7 +80,7 @@ def test_savcd_asks_the_model_once_about_a_question(monkeypatch):
 
 
 def test_savcd_distortions():
-    asking, image = Asking(tiny.vlm("llava")), tiny.picture(0, (32, 32))
+    asking, image = InputProcessor(tiny.vlm("llava")), tiny.picture(0, (32, 32))
     (visual,) = asking.prompt(image, "Hm?").images
     original = visual.pixels.clone()
 
@@ -100,7 +100,7 @@ def test_savcd_distortions():
 
 
 def test_wording_on_a_real_template(smolvlm):
-    asking, image = Asking(smolvlm, max_side=512, system="Be brief."), tiny.picture(0)
+    asking, image = InputProcessor(smolvlm, max_side=512, system="Be brief."), tiny.picture(0)
     words = Wording(SimpleNamespace(engine=asking.engine, prompt=asking.prompt(image, "Is there a cat?")))
     assert words.question == "Is there a cat?"
     assert words.asking("Describe it.").ids == asking.prompt(image, "Describe it.").ids
@@ -120,7 +120,7 @@ def test_no_image_is_encoded_twice(methods, count):
         vlm.ask(image, "One?", methods=methods, max_new_tokens=2)
     assert len(calls) == count
 
-    asking = Asking(vlm, methods, memory=Memory(), max_new_tokens=2)
+    asking = InputProcessor(vlm, methods, memory=EncoderCache(), max_new_tokens=2)
     requests = [asking.ask(image, text, seed, image_seed=0) for seed, text in enumerate(["One?", "Two?", "Three?"])]
     with encodings(vlm.model) as calls:
         assert len(list(asking.engine.run(requests))) == 3

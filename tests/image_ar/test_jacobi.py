@@ -7,9 +7,9 @@ from scipy.stats import chisquare
 
 import mmdecode as mm
 from examples.own_generator import PixelGPT
-from mmdecode.engine.costs import Costs
 from mmdecode.image_ar.coupling import Coupling, couple
 from mmdecode.image_ar.window import Refining, Window
+from mmdecode.search.costs import Costs
 from tests.support import generators, tiny
 from tests.support.clock import simulated_clock
 

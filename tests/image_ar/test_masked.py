@@ -11,7 +11,7 @@ import mmdecode as mm
 from mmdecode.adapters.generators import denoiser
 from mmdecode.adapters.generators.base import Context
 from mmdecode.adapters.generators.denoiser import Chain, Trajectory, schedule
-from mmdecode.engine import noise
+from mmdecode.core import noise
 from mmdecode.image_ar import cspd, denoising
 from mmdecode.image_ar.masked import plan
 from tests.support import generators

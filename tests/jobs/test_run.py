@@ -7,13 +7,13 @@ import torch
 
 import mmdecode as mm
 from mmdecode.adapters.llava import Llava
-from mmdecode.api.vlm import Asking
+from mmdecode.api.vlm import InputProcessor
 from mmdecode.cli import main
-from mmdecode.engine.memory import Memory
-from mmdecode.engine.prefill import Prefill
-from mmdecode.images import open_image
+from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.jobs.prompts import Prompts
 from mmdecode.jobs.running import run_sets
+from mmdecode.runner.prefill import Prefill
+from mmdecode.utils.images import open_image
 from tests.support import tiny
 from tests.support.batch import essence, read, write
 
@@ -52,8 +52,11 @@ def test_answers_and_margins_are_those_of_the_stock_model(family, questions, tmp
 def test_a_reused_prompt_is_the_processors_own(kind, tmp_path):
     tiny.picture(0).save(tmp_path / "a.png")
     tiny.picture(1, (64, 24)).save(tmp_path / "b.png")
-    photos, asking = (str(tmp_path / "a.png"), str(tmp_path / "b.png")), Asking(tiny.vlm(kind), system="Be brief.")
-    photos, prompts = photos[: min(2, asking.adapter.most_images)], Prompts(asking, Memory())
+    photos, asking = (
+        (str(tmp_path / "a.png"), str(tmp_path / "b.png")),
+        InputProcessor(tiny.vlm(kind), system="Be brief."),
+    )
+    photos, prompts = photos[: min(2, asking.adapter.most_images)], Prompts(asking, EncoderCache())
     first = prompts.make(photos, "One?")
     for text in ("Two, three?", "\n  Four", "?"):
         prompt = prompts.make(photos, text)
@@ -212,7 +215,7 @@ def test_bad_input_fails_before_the_model_loads(questions, tmp_path, records, se
 
 
 def test_memory_keeps_to_its_bounds_and_protects_small_values():
-    memory = Memory(2**20, entries=40)
+    memory = EncoderCache(2**20, entries=40)
     memory.put("small", torch.zeros(10))
     for number in range(20):
         memory.put(number, torch.zeros(2**16))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mmdecode import MMDecodeError
-from mmdecode.clip import Clip
+from mmdecode.utils.clip import Clip
 from tests.support import tiny, tiny_clip
 
 

@@ -9,7 +9,7 @@ from scipy import stats
 
 import mmdecode as mm
 from mmdecode.adapters.llava import Llava
-from mmdecode.engine.memory import Memory, recall
+from mmdecode.core.encoder_cache import EncoderCache, recall
 from mmdecode.jobs import compare_clock
 from mmdecode.jobs.compare_sets import contenders
 from mmdecode.records import Record
@@ -102,7 +102,7 @@ def test_an_unfinished_run_is_not_scored_silently(questions, tmp_path):
 def test_every_set_pays_once_for_each_encoding_that_it_uses(tmp_path, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(compare_clock, "_now", lambda: now[0])
-    shared = Memory()
+    shared = EncoderCache()
 
     def encode(clock, *tiles):
         def make():

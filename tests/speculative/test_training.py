@@ -8,7 +8,7 @@ import torch
 
 import mmdecode as mm
 from mmdecode.cli import main
-from mmdecode.engine.noise import derive
+from mmdecode.core.noise import derive
 from mmdecode.speculative.checkpoint import Checkpoint
 from tests.support import batch, tiny
 

@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
-from mmdecode.engine import drafts
-from mmdecode.engine.loop import Engine
+from mmdecode.engine.engine import Engine
+from mmdecode.search import draft_budget as drafts
 
 
 def simulated_clock(monkeypatch, per_node):

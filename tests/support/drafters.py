@@ -1,10 +1,10 @@
 from dataclasses import dataclass
 
-from mmdecode.engine.method import Drafter, Drafting, Guess
+from mmdecode.core.method import Drafter, Guess, Proposer
 
 
 @dataclass(frozen=True, eq=False)
-class Oracle(Drafter, Drafting):
+class Oracle(Drafter, Proposer):
     """Knows each seed's output, and hides a varying amount of it among wrong guesses, so that trees are ragged
     and the accepted path has gaps."""
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from mmdecode.engine.model import Adapter
-from mmdecode.engine.prompt import Prompt
+from mmdecode.core.model import Adapter
+from mmdecode.core.prompt import Prompt
 from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
-from mmdecode.runtime.stack import home
+from mmdecode.runner.stack import home
 
 if TYPE_CHECKING:
     from mmdecode.adapters.generators.denoiser import Denoiser

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mmdecode.adapters.generators.packing import kernel_for, pack
-from mmdecode.runtime.linears import PLAIN
+from mmdecode.runner.kernels.linears import PLAIN
 
 TIMESTEPS = 1000  # in training
 _HOISTED_BYTES = 2**25  # of modulations computed at once

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from mmdecode.adapters.generators.base import Condition, Frame, PicturePrompt, Size
 from mmdecode.adapters.generators.pretrained import Pretrained
-from mmdecode.engine.model import Runtime
+from mmdecode.core.model import Runtime
 from mmdecode.errors import require
-from mmdecode.runtime import choose_runtime
-from mmdecode.runtime.stack import Stack, home
+from mmdecode.runner.runtimes import choose_runtime
+from mmdecode.runner.stack import Stack, home
 
 
 class Emu3(Pretrained):

@@ -11,10 +11,10 @@ from transformers import AutoImageProcessor, ImageGPTForCausalImageModeling
 from mmdecode.adapters.generators.base import Condition, Frame
 from mmdecode.adapters.generators.packing import kernel_for, pack
 from mmdecode.adapters.generators.pretrained import Pretrained
-from mmdecode.engine.model import Pass, Runtime
+from mmdecode.core.model import ForwardContext, Runtime
 from mmdecode.errors import UnsupportedError, require, unknown
-from mmdecode.runtime import RUNTIMES
-from mmdecode.runtime.linears import PLAIN
+from mmdecode.runner.kernels.linears import PLAIN
+from mmdecode.runner.runtimes import RUNTIMES
 
 
 class _Blocks(Runtime):
@@ -27,7 +27,7 @@ class _Blocks(Runtime):
         self.name = "portable" if kernel == PLAIN else f"tuned/{kernel}"
         self.linears = [[pack(kernel, linear) for linear in own] for own in linears]
 
-    def layer(self, index: int, hidden: Tensor, context: Pass) -> Tensor:
+    def layer(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
         block, (qkv, out, up, down) = self.blocks[index], self.linears[index]
         scale = block.attn.head_dim**-0.5 if block.attn.scale_attn_weights else 1.0
         scale /= index + 1 if block.attn.scale_attn_by_inverse_layer_idx else 1

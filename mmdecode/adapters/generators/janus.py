@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from mmdecode.adapters.generators.base import Condition, Frame, PicturePrompt
 from mmdecode.adapters.generators.pretrained import Pretrained
-from mmdecode.engine.host import send
-from mmdecode.engine.memory import Memory
-from mmdecode.engine.model import Runtime
-from mmdecode.engine.prompt import Layout, Prefix, Prompt
-from mmdecode.runtime import choose_runtime
-from mmdecode.runtime.stack import Stack, home
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.host import send
+from mmdecode.core.model import Runtime
+from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt
+from mmdecode.runner.runtimes import choose_runtime
+from mmdecode.runner.stack import Stack, home
 
 
 class Janus(Pretrained):
@@ -45,9 +45,9 @@ class Janus(Pretrained):
         kept, pad = (special("bos_token_id"), prompt.ids[-1]), special("pad_token_id")  # the last begins the image
         return [token if token in kept else pad for token in prompt.ids]
 
-    def prefix(self, prompt: Prompt, memory: Memory | None = None) -> Prefix:
+    def prefix(self, prompt: Prompt, memory: EncoderCache | None = None) -> EmbeddedPrompt:
         layout, table = Layout.text(torch.tensor(prompt.ids)), self.decoder.get_input_embeddings()
-        return Prefix(layout, table(send(layout.ids, home(table))))
+        return EmbeddedPrompt(layout, table(send(layout.ids, home(table))))
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         embeds: Tensor = self.model.prepare_embeddings_for_image_generation(tokens)

@@ -17,13 +17,13 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, T5Encoder
 from mmdecode.adapters.generators.autoencoders import CodeDecoder, GreyLevels, Painting
 from mmdecode.adapters.generators.base import Condition, Frame, PicturePrompt, TokenGenerator
 from mmdecode.adapters.generators.checkpoints import CARD, Checkpoint, Weights
-from mmdecode.engine.host import send
-from mmdecode.engine.memory import Memory
-from mmdecode.engine.model import Rotary, Runtime
-from mmdecode.engine.prompt import Layout, Prefix, Prompt
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.host import send
+from mmdecode.core.model import Rotary, Runtime
+from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt
 from mmdecode.errors import MMDecodeError, require
-from mmdecode.runtime import choose_runtime
-from mmdecode.runtime.stack import Stack
+from mmdecode.runner.runtimes import choose_runtime
+from mmdecode.runner.stack import Stack
 
 _HEADS = {768: 12, 1024: 16, 1280: 20, 1536: 24, 3200: 32}  # by width
 _CLASSES = "cls_embedding.embedding_table.weight"
@@ -199,13 +199,13 @@ class LlamaGen(TokenGenerator):
     def blank(self, prompt: PicturePrompt) -> Sequence[int]:
         return [self.classes] if self.text is None else [_NO_TEXT] * len(prompt.ids)
 
-    def prefix(self, prompt: Prompt, memory: Memory | None = None) -> Prefix:
+    def prefix(self, prompt: Prompt, memory: EncoderCache | None = None) -> EmbeddedPrompt:
         # The original pads a caption on the left and masks the padding, which is the same as leaving it out.
         condition, layout = self.model.cls_embedding, Layout.text(torch.tensor(prompt.ids))
         padding, inputs = condition.length - len(layout), send(layout.ids, self.device)
         if self.text is not None:
             inputs = condition.uncond_embedding[padding:] if prompt.ids[0] == _NO_TEXT else self.text.features(inputs)
-        return Prefix(replace(layout, positions=layout.positions + padding), condition(inputs))
+        return EmbeddedPrompt(replace(layout, positions=layout.positions + padding), condition(inputs))
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         embeds: Tensor = self.llama.model.embed_tokens(tokens)

@@ -14,7 +14,7 @@ from mmdecode.adapters.generators.base import Context, MaskedGenerator
 from mmdecode.adapters.generators.checkpoints import Checkpoint, Weights, locate
 from mmdecode.adapters.generators.denoiser import Denoiser, Head
 from mmdecode.errors import MMDecodeError, require
-from mmdecode.runtime.operators import FastOperators
+from mmdecode.runner.kernels.operators import FastOperators
 
 _HEADS = {768: 12, 1024: 16, 1280: 16}  # by width
 _GUIDANCE = {768: 2.9, 1024: 3.0, 1280: 3.2}

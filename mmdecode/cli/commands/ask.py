@@ -9,9 +9,9 @@ from mmdecode.cli import flags
 from mmdecode.cli.pictures import check_picture_path, save_picture
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, DEFAULT_PROMPT
 from mmdecode.errors import require
-from mmdecode.images import open_image
-from mmdecode.templates import fill
-from mmdecode.terminal import printable
+from mmdecode.utils.images import open_image
+from mmdecode.utils.templates import fill
+from mmdecode.utils.terminal import printable
 
 
 def command(

@@ -6,7 +6,7 @@ from typer import Argument, Exit, Option
 
 from mmdecode.cli import flags
 from mmdecode.defaults import DEFAULT_MODEL
-from mmdecode.images import open_image
+from mmdecode.utils.images import open_image
 
 
 def command(

@@ -9,7 +9,7 @@ from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, DEFAULT_PRO
 from mmdecode.jobs.compare import GALLERY, compare
 from mmdecode.jobs.settings import Settings
 from mmdecode.scoring.tables import comparison_table
-from mmdecode.terminal import printable
+from mmdecode.utils.terminal import printable
 
 
 def command(

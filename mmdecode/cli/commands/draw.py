@@ -11,10 +11,10 @@ from typer import Argument, Option
 from mmdecode.cli import flags
 from mmdecode.defaults import DEFAULT_PAINTER
 from mmdecode.errors import require
-from mmdecode.pictures import check_target, contact_sheet, save_png, tile
 from mmdecode.records.encoding import open_text
-from mmdecode.templates import fill
-from mmdecode.terminal import printable
+from mmdecode.utils.pictures import check_target, contact_sheet, save_png, tile
+from mmdecode.utils.templates import fill
+from mmdecode.utils.terminal import printable
 
 MAX_PICTURES = 50_000
 _MAX_FILE_BYTES = 2**26
@@ -94,7 +94,7 @@ def command(
     from tqdm import tqdm
 
     from mmdecode.api import load, specs
-    from mmdecode.engine.method import Drafter
+    from mmdecode.core.method import Drafter
 
     methods = specs.resolve(method)
     painter = load(model, makes="image", device=device, dtype=dtype, **({"vae": vae} if vae else {}))

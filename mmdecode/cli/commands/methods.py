@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from typer import Argument
 
 from mmdecode.cli import flags
-from mmdecode.terminal import printable
+from mmdecode.utils.terminal import printable
 
 
 def describe(name: str) -> dict[str, Any]:
     from mmdecode.api import specs
-    from mmdecode.engine.method import Drafter, Dropper, Guide, Method
+    from mmdecode.core.method import Drafter, Dropper, Guide, Method
     from mmdecode.image_ar.masked import Filler, Sampler
 
     kind = specs.lookup(name)

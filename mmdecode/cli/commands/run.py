@@ -8,7 +8,7 @@ from mmdecode.cli import flags
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, DEFAULT_PROMPT
 from mmdecode.jobs.running import run
 from mmdecode.jobs.settings import Settings
-from mmdecode.terminal import printable
+from mmdecode.utils.terminal import printable
 
 Field = Annotated[str | None, Option(metavar="NAME", help="Default: found by its usual names.")]
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mmdecode.cli import flags, scoring_flags
-from mmdecode.terminal import printable
+from mmdecode.utils.terminal import printable
 
 
 def command(

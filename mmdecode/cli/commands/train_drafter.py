@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from mmdecode.cli import flags
 from mmdecode.defaults import DEFAULT_MODEL
-from mmdecode.terminal import printable
+from mmdecode.utils.terminal import printable
 
 
 def command(

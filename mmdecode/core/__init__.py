@@ -1,0 +1,1 @@
+"""The types that methods, adapters, searches and runners share. Nothing here runs a model."""

@@ -1,0 +1,103 @@
+"""One request's input, before (`Prompt`) and after (`EmbeddedPrompt`) the vision encoder."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+
+def digest(*parts: object) -> bytes:
+    """A content hash, so that nothing stored under it is ever reused for different input."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            hasher.update(repr((part.shape, part.dtype)).encode())
+            hasher.update(part.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        else:
+            hasher.update(repr(part).encode())
+    return hasher.digest()
+
+
+@dataclass(frozen=True, eq=False)
+class Visual:
+    """One image as the model's processor prepared it."""
+
+    pixels: Tensor  # normalised, in the family's own layout
+    tokens: int  # placeholders that it fills
+    extras: Mapping[str, Any] = field(default_factory=dict)  # whatever else its adapter needs to encode it
+    source: Image | None = None  # unknown when the caller passed tensors
+    options: Mapping[str, Any] = field(default_factory=dict)  # processor arguments that made `pixels`
+
+    @cached_property
+    def key(self) -> bytes:
+        return digest(self.pixels, *(part for item in sorted(self.extras.items()) for part in item))
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """Token ids without padding, and the images that fill their placeholders, in order."""
+
+    ids: tuple[int, ...]
+    images: tuple[Visual, ...] = ()
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """What each of a prefix's T tokens is. Held on the CPU, so that reading it never waits for a device."""
+
+    ids: Tensor  # [T]
+    positions: Tensor  # [T, axes]
+    image: Tensor  # [T] index of the image that a visual token shows; -1 for text and markers
+    tile: Tensor  # [T] index of its tile within that image
+    boxes: Tensor  # [T, 4] the left, top, right and bottom that it covers, as fractions of the image
+    blocks: Tensor  # [T] tokens sharing a value above 0 see each other in both directions
+    origin: Tensor  # [T] index before any token was dropped
+
+    @classmethod
+    def text(cls, ids: Tensor) -> Layout:
+        order, zeros = torch.arange(len(ids)), torch.zeros_like(ids)
+        return cls(ids, order[:, None], zeros - 1, zeros, torch.zeros(len(ids), 4), zeros, order)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def visual(self) -> Tensor:
+        """Indices of the visual tokens."""
+        return (self.image >= 0).nonzero()[:, 0]
+
+    @cached_property
+    def next_position(self) -> int:
+        return int(self.positions.max()) + 1
+
+    def select(self, index: Tensor | slice, renumber: bool = False) -> Layout:
+        """The tokens at `index`. Positions with several axes encode the picture's grid and are never renumbered."""
+        fields = (self.ids, self.positions, self.image, self.tile, self.boxes, self.blocks, self.origin)
+        chosen = Layout(*(values[index] for values in fields))
+        if renumber and self.positions.shape[1] == 1:
+            return replace(chosen, positions=torch.arange(len(chosen))[:, None])
+        return chosen
+
+
+@dataclass(frozen=True, eq=False)
+class EmbeddedPrompt:
+    """A prompt as the decoder takes it."""
+
+    layout: Layout
+    embeds: Tensor  # [T, d]
+    additions: Tensor | None = None  # [T, layers, d], added after each of the first layers
+
+    def __len__(self) -> int:
+        return len(self.layout)
+
+    def select(self, index: Tensor | slice, renumber: bool = False) -> EmbeddedPrompt:
+        additions = None if self.additions is None else self.additions[index]
+        return EmbeddedPrompt(self.layout.select(index, renumber), self.embeds[index], additions)

@@ -1,0 +1,1 @@
+"""Fast CPU arithmetic, each piece checked before it is used."""

@@ -1,0 +1,192 @@
+"""Builds `kernels.c` for this CPU on first use, and binds it. Without a compiler `library()` is `None`."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import hashlib
+import logging
+import mmap
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from mmdecode.runner.decode import AttentionMetadata
+from mmdecode.utils.files import cache_folder
+
+_SOURCE = Path(__file__).with_name("kernels.c")
+_FLAGS = ["-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-shared", "-fPIC"]
+_TARGETS = {"AVX2": "-mavx2 -mfma -mf16c", "AVX512": "-mavx512f -mavx2 -mfma -mf16c"}
+_FORMATS = (torch.float32, torch.float16, torch.bfloat16)
+_STORE, _GATE = 0, 2
+
+
+class _Matrix(Structure):
+    _fields_ = (("panels", c_void_p), ("bias", c_void_p), *((n, c_int64) for n in ("inputs", "outputs", "format")))
+
+
+class _Layer(Structure):
+    _fields_ = (
+        *((name, _Matrix) for name in ("qkv", "out", "gate_up", "down")),
+        *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")),
+        *((name, c_int64) for name in ("heads", "kv_heads", "head_size")),
+        *((name, c_double) for name in ("epsilon", "scale")),
+    )
+
+
+class _Step(Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("tokens", "capacity", "width", "threads")),
+        *((name, c_void_p) for name in ("lane", "slot", "cos", "sin", "mask", "scratch")),
+    )
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    # On Linux the kernels share torch's OpenMP threads. Elsewhere a second OpenMP runtime would fight them.
+    target = _TARGETS.get(torch.backends.cpu.get_cpu_capability())
+    if target is None or sys.platform != "linux":
+        return None
+    command = [*shlex.split(os.environ.get("CC", "gcc")), *_FLAGS, *target.split()]
+    name = hashlib.sha256(_SOURCE.read_bytes() + repr(command).encode()).hexdigest()[:16]
+    path = cache_folder() / f"kernels-{name}.so"
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                built = Path(folder, path.name)
+                subprocess.run([*command, str(_SOURCE), "-o", str(built), "-lm"], check=True, capture_output=True)
+                built.replace(path)
+        kernels = ctypes.CDLL(str(path))
+    except (OSError, subprocess.CalledProcessError) as error:
+        logging.getLogger(__name__).info("No native kernels: %s", error)
+        return None
+    kernels.mm_lanes.restype = kernels.mm_scratch.restype = kernels.mm_attention_scratch.restype = c_int64
+    kernels.mm_linear.argtypes = [POINTER(_Matrix), c_void_p, c_void_p, c_int64, c_int64, c_int64]
+    kernels.mm_scratch.argtypes = [POINTER(_Layer), POINTER(_Step)]
+    kernels.mm_layer.argtypes = [POINTER(_Layer), POINTER(_Step), c_void_p, c_void_p, c_void_p]
+    kernels.mm_attention_scratch.argtypes = [c_int64, c_int64]
+    kernels.mm_attention.argtypes = [*[c_void_p] * 4, *[c_int64] * 4, c_double, c_void_p, c_int64]
+    kernels.mm_gelu.argtypes = [c_void_p, c_void_p, c_int64, c_int64]
+    return kernels
+
+
+def _kernels() -> ctypes.CDLL:
+    kernels = library()
+    if kernels is None:
+        raise RuntimeError("the native kernels could not be built")
+    return kernels
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _narrowest(weight: Tensor) -> torch.dtype:
+    blocks = weight.split(256)  # small temporaries keep the peak memory down
+    return next((d for d in _FORMATS[:0:-1] if all(torch.equal(b.to(d).float(), b) for b in blocks)), torch.float32)
+
+
+def _allocate(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy in a mapping of its own, which the system can back with huge pages and takes back when freed."""
+    pages = mmap.mmap(-1, like.numel() * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError, AttributeError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(like.shape).copy_(like)
+
+
+class Matrix:
+    """A linear map packed in the narrowest format that holds its weights exactly.
+
+    `gated` weights are a gate's rows followed by as many value rows, and give `silu(gate) * value`.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> None:
+        self._kernels = _kernels()
+        lanes, (outputs, inputs) = self._kernels.mm_lanes(), weight.shape
+        self.inputs, self.width, self._mode = inputs, outputs // 2 if gated else outputs, _GATE if gated else _STORE
+        dtype = _narrowest(weight)
+
+        def panels(rows: Tensor) -> Tensor:  # [outputs, c] to [panels, halves, lanes, c]
+            if gated:
+                return rows.view(2, -1, lanes, rows.shape[1]).transpose(0, 1)
+            missing = -outputs % (2 * lanes)
+            return (F.pad(rows, (0, 0, 0, missing)) if missing else rows).reshape(-1, 2, lanes, rows.shape[1])
+
+        order = (0, 3, 2, 1) if dtype == torch.bfloat16 else (0, 3, 1, 2)
+        self._panels = _allocate(panels(weight).permute(order), dtype)
+        self._bias = None if bias is None else panels(bias[:, None]).clone(memory_format=torch.contiguous_format)
+        self.struct = _Matrix(self._panels.data_ptr(), _address(self._bias), inputs, outputs, _FORMATS.index(dtype))
+
+    @staticmethod
+    def fits(size: int) -> bool:
+        """Whether an axis of this size is made of whole vectors, as gates and the fused layer need."""
+        return bool(size % _kernels().mm_lanes() == 0)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        if hidden.shape[-1] != self.inputs or not hidden.is_cpu:
+            raise ValueError(f"Expected {self.inputs} features on the CPU, got {hidden.shape} on {hidden.device}.")
+        hidden = hidden.float().contiguous()
+        output = hidden.new_empty(*hidden.shape[:-1], self.width)
+        rows, threads = hidden.numel() // self.inputs, torch.get_num_threads()
+        self._kernels.mm_linear(self.struct, hidden.data_ptr(), output.data_ptr(), rows, self._mode, threads)
+        return output
+
+
+class FusedLayer:
+    """A whole decoder layer in one call, which spares a step some twenty operators per layer."""
+
+    def __init__(
+        self,
+        matrices: Sequence[Matrix],  # qkv, out, gate_up, down
+        norms: Sequence[Tensor | None],  # attention, mlp, query, key
+        shape: tuple[int, int, int],  # heads, kv heads, head size
+        epsilon: float,
+        scale: float,
+    ) -> None:
+        self._kernels = _kernels()
+        self._held = (matrices, [None if norm is None else norm.detach().contiguous() for norm in norms])
+        self._struct = _Layer(*(m.struct for m in matrices), *map(_address, self._held[1]), *shape, epsilon, scale)
+
+    def __call__(self, layer: int, hidden: Tensor, view: AttentionMetadata) -> Tensor:
+        hidden = hidden.contiguous()
+        if view.native is None:
+            assert view.rotary is not None
+            held = [part.contiguous() for part in (view.lane, view.slot, *view.rotary, view.mask)]
+            sizes = (len(hidden), view.store.shape[4], view.mask.shape[1], torch.get_num_threads())
+            step = _Step(*sizes, *map(_address, held))
+            held.append(hidden.new_empty(self._kernels.mm_scratch(self._struct, step)))
+            step.scratch = held[-1].data_ptr()
+            view.native = (step, view.store.data_ptr(), view.store.stride(1) * 4, held)
+        step, store, half, _ = view.native
+        keys = store + 2 * half * (layer - view.first_layer)
+        self._kernels.mm_layer(self._struct, step, hidden.data_ptr(), keys, keys + half)
+        return hidden
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Unmasked self-attention over float32 tensors of one shape, [batch, heads, tokens, size]."""
+    kernels, threads = _kernels(), torch.get_num_threads()
+    parts = [part.transpose(1, 2).contiguous() for part in (query, key, value)]
+    output = torch.empty_like(parts[0])
+    scratch = output.new_empty(threads * kernels.mm_attention_scratch(*query.shape[2:]))
+    kernels.mm_attention(*map(_address, (*parts, output)), *output.shape, scale, scratch.data_ptr(), threads)
+    return output.transpose(1, 2)
+
+
+def gelu_tanh(hidden: Tensor) -> Tensor:
+    """For float32 tensors whose size `Matrix.fits`."""
+    hidden = hidden.contiguous()
+    output = torch.empty_like(hidden)
+    _kernels().mm_gelu(hidden.data_ptr(), output.data_ptr(), hidden.numel(), torch.get_num_threads())
+    return output

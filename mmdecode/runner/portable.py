@@ -1,0 +1,66 @@
+"""The model's own layers, so that LoRA, hooks, quantised weights and device maps all work as they are."""
+
+import threading
+from typing import Any
+
+from torch import Tensor
+
+from mmdecode.core.model import ForwardContext
+from mmdecode.errors import UnsupportedError
+from mmdecode.runner.reroute import reroute
+from mmdecode.runner.stack import Stack, StackRuntime
+
+
+class Portable(StackRuntime):
+    name = "portable"
+
+    def __init__(self, stack: Stack) -> None:
+        super().__init__(stack)
+        if getattr(stack.config, "attn_logit_softcapping", None) or set(self._types) - _ATTENTION:
+            raise UnsupportedError(
+                f"The {stack.config.model_type} decoder needs more than softmax attention over cached keys. "
+                "Llama, Mistral, Qwen and Gemma 3 decoders work."
+            )
+        self._call = threading.local()
+        self._layers: list[Any] = [
+            reroute(layer, [layer.get_submodule("self_attn")], _Attend(self._call)) for layer in stack.layers
+        ]
+
+    def layer(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
+        return self._run(self._layers[index], index, context, hidden[None])
+
+    def project(self, index: int, hidden: Tensor, context: ForwardContext) -> None:
+        layer = self._layers[index]
+        self._run(layer.self_attn, index, context, layer.input_layernorm(hidden[None]))
+
+    def head(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.stack.head(hidden[None])[0]
+        return logits
+
+    def _run(self, module: Any, index: int, context: ForwardContext, hidden: Tensor) -> Tensor:
+        rotary = context.rotary(index)
+        self._call.pending = (context, index)
+        tables = rotary and (rotary[0][None], rotary[1][None])
+        output = module(hidden, position_embeddings=tables, attention_mask=None)
+        if self._call.pending is not None:
+            raise UnsupportedError(
+                f"Layer {index} has a replaced `forward` that bypasses transformers' attention interface. "
+                "Use forward hooks instead, or restore the original."
+            )
+        states: Tensor = output[0] if isinstance(output, tuple) else output
+        return states[0]
+
+
+_ATTENTION = {"full_attention", "sliding_attention"}
+
+
+class _Attend:
+    """Hands a layer's attention to the pass that is running it on this thread."""
+
+    def __init__(self, call: threading.local) -> None:
+        self._call = call
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        (context, index), self._call.pending = self._call.pending, None
+        mixed: Tensor = context.attend(index, *(part[0].transpose(0, 1) for part in (query, key, value)), scale)
+        return mixed.view(1, len(mixed), query.shape[1], -1)

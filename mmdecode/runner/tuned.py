@@ -1,0 +1,162 @@
+"""A lean loop over Llama-shaped layers: fused projections, packed weights on the CPU, and no module calls."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Iterable
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from mmdecode.core.model import ForwardContext, Output, Runtime
+from mmdecode.runner.decode import Step
+from mmdecode.runner.kernels import native
+from mmdecode.runner.kernels.linears import PLAIN, Linear, best_kernel, fuse
+from mmdecode.runner.stack import Stack, StackRuntime, user_hooks
+
+# Families whose layer computes exactly what `_Layer` does.
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "emu3")
+_MODULES = {f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES}
+_ACTIVATIONS = ("SiLU", "SiLUActivation")
+
+
+def obstacle(stack: Stack) -> str | None:
+    """Why bypassing this decoder's modules would not be safe, if it would not."""
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return "global forward hooks are set"
+    for module in [*(part for layer in stack.layers for part in layer.modules()), stack.head]:
+        kind = type(module)
+        plain = kind is nn.Linear or kind.__name__ in _ACTIVATIONS or (kind is nn.Dropout and not module.training)
+        if not plain and kind.__module__ not in _MODULES:
+            return f"the decoder holds a {kind.__name__}, which is no part of a plain Llama-shaped layer"
+        if user_hooks(module) or "forward" in vars(module):
+            return f"a {kind.__name__} has hooks or a replaced forward"
+    weights = [*stack.layers.parameters(), *stack.head.parameters()]
+    if any(type(weight) is not nn.Parameter for weight in weights):
+        return "its weights are quantised or sharded"
+    if len({(weight.device, weight.dtype) for weight in weights}) > 1:
+        return "its weights differ in device or dtype"
+    if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    return None
+
+
+class _Layer:
+    def __init__(self, layer: Any, kernel: str) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self.qkv = fuse(kernel, [attention.q_proj, attention.k_proj, attention.v_proj])
+        self.out = fuse(kernel, [attention.o_proj])
+        self.gate_up = fuse(kernel, [mlp.gate_proj, mlp.up_proj], gated=True)
+        self.down = fuse(kernel, [mlp.down_proj])
+        self.attention_norm, self.mlp_norm = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
+        self.query_norm = attention.q_norm.weight if hasattr(attention, "q_norm") else None
+        self.key_norm = attention.k_norm.weight if hasattr(attention, "k_norm") else None
+        self.epsilon, self.scale = layer.input_layernorm.variance_epsilon, attention.scaling
+        self.size = attention.head_dim
+        self.heads = attention.q_proj.out_features // self.size
+        self.kv_heads = attention.k_proj.out_features // self.size
+
+        self.fused = None
+        matrices = [m for m in (self.qkv, self.out, self.gate_up, self.down) if isinstance(m, native.Matrix)]
+        if len(matrices) == 4 and native.Matrix.fits(self.size) and native.Matrix.fits(len(self.mlp_norm)):
+            norms = (self.attention_norm, self.mlp_norm, self.query_norm, self.key_norm)
+            shape = (self.heads, self.kv_heads, self.size)
+            self.fused = native.FusedLayer(matrices, norms, shape, self.epsilon, self.scale)
+
+    def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        # The weight is applied after rounding to the model's dtype, as in transformers.
+        return F.rms_norm(hidden, weight.shape, None, self.epsilon).mul_(weight)
+
+    def attend(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
+        qkv = self.qkv(self._norm(hidden, self.attention_norm)).unflatten(1, (-1, self.size))
+        both, value = qkv.split([self.heads + self.kv_heads, self.kv_heads], 1)
+        if self.query_norm is not None and self.key_norm is not None:
+            query, key = both.split([self.heads, self.kv_heads], 1)
+            both = torch.cat([self._norm(query, self.query_norm), self._norm(key, self.key_norm)], 1)
+        if rotary := context.rotary(index):
+            first, second = both.chunk(2, -1)
+            both = both * rotary[0][:, None] + torch.cat([-second, first], -1) * rotary[1][:, None]
+        query, key = both.split([self.heads, self.kv_heads], 1)
+        return context.attend(index, query, key, value, self.scale)
+
+    def __call__(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
+        if self.fused and isinstance(context, Step) and index not in context.watches:
+            return self.fused(index, hidden, context.views[index])
+        hidden = hidden + self.out(self.attend(index, hidden, context))
+        return hidden + self.down(self.gate_up(self._norm(hidden, self.mlp_norm)))
+
+
+def _fingerprint(weights: Iterable[Tensor]) -> list[Any]:
+    """A checksum of every bit, because edits through `.data`, such as merging a LoRA, leave no other trace."""
+    prints = []
+    for weight in weights:
+        rows = weight.detach().reshape(-1, weight.shape[-1]).contiguous()
+        sums = rows.view(torch.int32 if rows.shape[1] % 2 or rows.storage_offset() % 2 else torch.int64).sum(1)
+        prints.append((id(weight), weight.data_ptr(), hash(sums.numpy().tobytes())))
+    return prints
+
+
+_packs: WeakKeyDictionary[nn.Module, tuple[Any, Any]] = WeakKeyDictionary()
+_packing = threading.Lock()
+
+
+def _packed(module: nn.Module, kernel: str, pack: Callable[[Any], Any]) -> Any:
+    """`pack(module)`, made once and again whenever the module's weights have changed."""
+    if kernel == PLAIN:
+        return pack(module)
+    with _packing:
+        state = (kernel, _fingerprint(module.parameters()))
+        if module not in _packs or _packs[module][0] != state:
+            _packs.pop(module, None)
+            _packs[module] = (state, pack(module))
+        return _packs[module][1]
+
+
+def _kernel(stack: Stack, compile: bool) -> str:
+    """Weights are packed only in float32 on the CPU, and only if a copy of them fits in memory."""
+    weight = next(stack.layers.parameters())
+    if compile or not weight.is_cpu or weight.dtype != torch.float32:
+        return PLAIN
+    unpacked = [module for module in (*stack.layers, stack.head) if module not in _packs]
+    needed = sum(weight.nbytes for module in unpacked for weight in module.parameters())
+    return best_kernel() if needed < psutil.virtual_memory().available else PLAIN
+
+
+@cache
+def _compiled_step(cuda: bool) -> Callable[..., Output]:
+    return torch.compile(Runtime.step, fullgraph=True, dynamic=False, mode="reduce-overhead" if cuda else None)
+
+
+class Tuned(StackRuntime):
+    def __init__(self, stack: Stack, compile: bool = False) -> None:
+        super().__init__(stack)
+        kernel = _kernel(stack, compile)
+        self.name = f"tuned/{'compiled' if compile else kernel}"
+        self.static = compile
+        self._layers: list[_Layer] = [_packed(layer, kernel, lambda own: _Layer(own, kernel)) for layer in stack.layers]
+        self._head: Linear = _packed(stack.head, kernel, lambda head: fuse(kernel, [head]))
+
+    def layer(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
+        return self._layers[index](index, hidden, context)
+
+    def project(self, index: int, hidden: Tensor, context: ForwardContext) -> None:
+        self._layers[index].attend(index, hidden, context)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)
+
+    def step(self, hidden: Tensor, step: Step, taps: Collection[int]) -> Output:
+        if not self.static:
+            return super().step(hidden, step, taps)
+        if hidden.is_cuda:
+            torch.compiler.cudagraph_mark_step_begin()
+            for view in step.views:
+                torch._dynamo.mark_static_address(view.store)  # a graph may write only to memory that stays put
+        # Each bucket of lanes, nodes and capacity is a graph of its own.
+        with torch._dynamo.config.patch(recompile_limit=256):
+            return _compiled_step(hidden.is_cuda)(self, hidden, step, tuple(sorted(taps)))

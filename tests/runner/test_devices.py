@@ -1,0 +1,147 @@
+"""What can be shown about accelerators on a CPU, and what needs one."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import mmdecode as mm
+from mmdecode.adapters import adapt
+from mmdecode.api.vlm import InputProcessor
+from mmdecode.core import noise
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import Request
+from mmdecode.core.scores import Pick
+from mmdecode.core.tree import TRUNK
+from mmdecode.engine.engine import Engine
+from mmdecode.runner import tuned
+from mmdecode.runner.kv_cache import Cache
+from tests.support import slow, tiny
+from tests.support.drafters import Oracle
+
+aten = torch.ops.aten
+
+
+class HostReads(TorchDispatchMode):
+    """Counts what would make the host wait for a device. `tolist` and `numpy` bypass the dispatcher on a CPU."""
+
+    SYNCING = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2, aten.unique_dim)
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.count = 0
+        for name in ("tolist", "numpy"):
+            monkeypatch.setattr(torch.Tensor, name, self._counted(getattr(torch.Tensor, name)))
+
+    def _counted(self, method):
+        def counted(tensor, **options):
+            self.count += 1
+            return method(tensor, **options)
+
+        return counted
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        masked = func.overloadpacket is aten.index and any(i is not None and i.dtype == torch.bool for i in args[1])
+        self.count += func.overloadpacket in self.SYNCING or masked
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("runtime", ["tuned", "portable"])
+@pytest.mark.parametrize(
+    ("methods", "per_step"),
+    [([], 1), (["vcd", "fastv", "ngram:nodes=8,recycle=false"], 1), (["ngram:nodes=8"], 2)],
+    ids=["plain", "all", "recycling reads its candidates"],
+)
+def test_host_reads_per_step(family, methods, per_step, runtime, monkeypatch):
+    monkeypatch.setenv("MMDECODE_KERNEL", "plain")
+    asking = InputProcessor(tiny.vlm(family), methods, temperature=0.8, top_p=0.9, max_new_tokens=20, runtime=runtime)
+    asking.engine.search.eager = True  # as on an accelerator
+    passes = asking.engine.passes([asking.ask(*question, seed) for seed, question in enumerate(tiny.QUESTIONS)])
+    next(passes)
+    with HostReads(monkeypatch) as reads:
+        steps = sum(1 for _ in passes)
+    assert steps > 5 and reads.count == per_step * steps
+
+
+class OneDevice(TorchDispatchMode):
+    """Fails on any operator that mixes a CPU tensor into the device's work, other than a copy to it."""
+
+    def __init__(self):
+        super().__init__()
+        self.operators = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.ndim]
+        assert len({tensor.device for tensor in tensors}) <= 1, f"{func} mixes devices"
+        assert all(tensor.is_meta or tensor.numel() < 1000 for tensor in tensors if tensor.is_floating_point()), func
+        self.operators[func.overloadpacket] += 1
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("runtime", ["tuned", "portable"])
+def test_passes_on_the_meta_device(family, runtime):
+    model, _ = tiny.build(family)
+    adapter = adapt(model.to("meta"))
+    with torch.no_grad(), OneDevice() as mode:
+        engine = Engine(adapter, [mm.VCD()], runtime=runtime)
+        assert not mode.operators  # no weight was copied, or even read
+        assert not any(layer in tuned._packs for layer in adapter.decoder.layers)
+
+        # The loop by hand, since a meta tensor has no token to read back.
+        requests = [Request(Prompt(tuple(range(20, 30 + n))), 40, sample=True) for n in (0, 5)]
+        rows, cache = engine._admit(iter(requests), 2), Cache()
+        engine._prefill(rows)
+        engine._store(rows, cache)
+        for row, guesses in zip(rows, (3, 1), strict=True):
+            row.tokens.append(21)
+            for token in range(guesses):
+                row.tree.add(row.tree.add(TRUNK, 21), 30 + token)
+        scores = engine._step(rows, cache)
+        picks = [Pick(row, node) for row in rows for node in range(len(row.tree))]
+        assert engine.search.choose(picks, scores.guided(picks)[1]).is_meta
+        rows[0].settle([0, 2])
+        cache.update()
+        assert noise.normal([1], (3, 40, 40), adapter.device).is_meta
+    assert [stage.store.shape[2:5] for stage in cache.stages] == [(4, 2, 80)]  # 15 + 40 tokens and room for a draft
+
+
+def test_the_cache_grows_with_the_output():
+    model, processor = tiny.shared("llava")
+    batch, options = tiny.inputs(processor), {"max_new_tokens": 600, "eos_token_id": None}
+    assert torch.equal(mm.generate(model, **batch, methods="ngram", **options), model.generate(**batch, **options))
+
+
+def test_compiled_steps_have_no_graph_break_and_stay_warm():
+    model, processor = tiny.build("llava", num_hidden_layers=2)
+    counters = torch._dynamo.utils.counters
+    options = {"max_new_tokens": 16, "min_new_tokens": 16, "seed": [1, 2]}
+
+    def check(questions):
+        batch = tiny.inputs(processor, questions)
+        expected = mm.generate(model, **batch, methods="vcd", **options)
+        oracle = Oracle(dict(zip((1, 2), slow.new_tokens(expected, batch), strict=True)))
+        output = mm.generate(
+            model, **batch, methods=["vcd", oracle], compile=True, return_dict_in_generate=True, **options
+        )
+        assert output.stats[0].runtime == "tuned/compiled"
+        assert torch.equal(output.sequences, expected)
+
+    before = counters["stats"]["unique_graphs"]
+    check(tiny.QUESTIONS[:2])
+    assert 0 < counters["stats"]["unique_graphs"] - before <= 4  # one per bucket of nodes; fullgraph forbids breaks
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        check([([tiny.picture(8)], "Other words, and more of them."), ([tiny.picture(9)], "Few.")])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"runtime": "portable"}, {"runtime": "tuned"}, {"compile": True}], ids=str)
+def test_on_a_gpu(family, options):
+    model, processor = tiny.build(family)
+    batch = tiny.inputs(processor, tiny.QUESTIONS).to("cuda")
+    stock = model.cuda().generate(**batch, max_new_tokens=24)
+    assert torch.equal(mm.generate(model, **batch, max_new_tokens=24, methods="ngram", **options), stock)
+    guided = {"max_new_tokens": 24, "do_sample": True, "seed": 0, **options}
+    expected = mm.generate(model, **batch, methods="vcd+fastv", **guided)
+    assert torch.equal(mm.generate(model, **batch, methods="vcd+fastv+ngram", **guided), expected)
