@@ -1,11 +1,32 @@
 """The errors that a user's input can cause."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_LONGEST_MESSAGE = 1500  # characters
+_LONGEST_WORD = 400  # room for any usual path
+_DATA_URL = re.compile(r"(data:[\w/+.;=-]{1,60},)[^\s'\"]{40,}")
+
+
+def shorten(message: str) -> str:
+    """`message` without the middle of whatever is huge in it. Its ends say what went wrong and what to do."""
+    message = _DATA_URL.sub(r"\1...", message)
+    message = re.sub(r"\S+", lambda word: _without_middle(word[0], _LONGEST_WORD), message)
+    return _without_middle(message, _LONGEST_MESSAGE)
+
+
+def _without_middle(text: str, limit: int) -> str:
+    kept = limit // 3
+    return text if len(text) <= limit else f"{text[:kept]}[...]{text[-kept:]}"
 
 
 class MMDecodeError(ValueError):
     """Bad input, a bad setting, or a model or combination that cannot work."""
+
+    def __init__(self, *arguments: object) -> None:
+        # Messages quote the user's values, which may be of any size.
+        super().__init__(*(shorten(each) if isinstance(each, str) else each for each in arguments))
 
 
 class ImageError(MMDecodeError):
@@ -19,7 +40,7 @@ class UnsupportedError(MMDecodeError):
 def unknown(kind: str, name: str, known: Iterable[str]) -> MMDecodeError:
     """The error for a misspelt name, with the nearest valid one."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(name.lower(), names, n=1)
+    nearest = difflib.get_close_matches(name[:_LONGEST_WORD].lower(), names, n=1)
     if nearest:
         return MMDecodeError(f"Unknown {kind} {name!r}. Did you mean {nearest[0]!r}?")
     return MMDecodeError(f"Unknown {kind} {name!r}. Choose from: {', '.join(names) or 'none'}.")

@@ -1,5 +1,6 @@
 """A question or a conversation, as users write it, in the one form that adapters take."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,10 @@ from mmdecode.utils.images import ImageLike, open_image
 Images = ImageLike | Sequence[ImageLike] | None
 Question = str | Sequence[Mapping[str, Any]]
 
+# Tokenising takes over 100 bytes per character. This leaves 15 characters for each token of a 128k context.
+MAX_PROMPT_CHARACTERS = 2_000_000
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _FORM = "A prompt is a string, or a list of messages such as {'role': 'user', 'content': 'What is this?'}."
 
 
@@ -23,6 +28,7 @@ def conversation(images: Images, prompt: Question, system: str | None) -> tuple[
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     require(isinstance(turns, Sequence) and turns, _FORM)
     messages = [_message(turn) for turn in ([{"role": "system", "content": system}] if system else []) + list(turns)]
+    _check_text([part["text"] for message in messages for part in message["content"] if part["type"] == "text"])
     require(any(message["role"] == "user" for message in messages), "The conversation has no user message.")
 
     def parts() -> list[dict[str, Any]]:
@@ -36,6 +42,15 @@ def conversation(images: Images, prompt: Question, system: str | None) -> tuple[
     return messages, [open_image(part.pop("image") if "image" in part else loose.pop(0)) for part in parts()]
 
 
+def _check_text(texts: Sequence[str]) -> None:
+    length = sum(map(len, texts))
+    require(
+        length <= MAX_PROMPT_CHARACTERS,
+        f"The prompt has {length:,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}. Shorten it.",
+    )
+    require(not any(map(_SURROGATE.search, texts)), "The prompt is not valid Unicode.")
+
+
 def _message(turn: Any) -> dict[str, Any]:
     require(isinstance(turn, Mapping) and "role" in turn and "content" in turn, _FORM)
     content = turn["content"]
@@ -46,7 +61,6 @@ def _part(part: Any) -> dict[str, Any]:
     kind = part.get("type") if isinstance(part, Mapping) else None
     text = part.get("text") if kind == "text" else part
     if isinstance(text, str):
-        require(not any("\ud800" <= letter <= "\udfff" for letter in text), "The prompt is not valid Unicode.")
         return {"type": "text", "text": text}
     if kind == "image":
         key = next((key for key in ("image", "path", "url") if key in part), None)

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from mmdecode.cli import commands
-from mmdecode.errors import MMDecodeError
+from mmdecode.errors import MMDecodeError, shorten
 from mmdecode.utils.terminal import printable
 from mmdecode.version import __version__
 
@@ -50,5 +50,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         application()(arguments, prog_name="mmdecode")
     except (MMDecodeError, OSError) as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        print(f"Error: {printable(shorten(str(error)))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, MMDecodeError) else 1)

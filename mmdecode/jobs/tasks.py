@@ -20,7 +20,8 @@ from mmdecode.records.photos import find_image
 Photos = tuple[str | bytes, ...]  # paths, or the content of files
 
 _OWN = ("answer", "error", "margin", "seed", "stats", "source", "line", "record")  # the fields that a run adds
-_PLACEHOLDER = re.compile(r"^(?:\s*<image>)+\s*|\s*<image>\s*$")  # LLaVA's files mark where the image goes
+# LLaVA's files mark where the image goes. The look-behind tries a run of spaces once, and not from each of them.
+_PLACEHOLDER = re.compile(r"^(?:\s*<image>)+\s*|(?<!\s)\s*<image>\s*$")
 _YES_NO = re.compile(
     r"(?:^|[.:!?\n] ?)(?:is|are|was|were|does|do|did|has|have|can|could|will|would|should) "
     r"(?!you )(?:(?! or )[^.?\n]){1,300}\?|\byes(?: or |/)no\b",

@@ -23,7 +23,8 @@ PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike] | None
 Sources = PathLike | Iterable[PathLike | Mapping[str, Any]]
 
-_COCO = re.compile(r"(?:coco_[a-z]+\d{4}_)?0*(\d+)(?:\.0)?")
+_NUMBER = r"0*([^\D0]\d*|0)"  # the zeros can end in one place only, so that a long run of them fails in linear time
+_COCO = re.compile(rf"(?:coco_[a-z]+\d{{4}}_)?{_NUMBER}(?:\.0)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +88,7 @@ def photo_key(image: Any) -> str | None:
 
 def _id(value: Any) -> str | None:
     """JSON has 61 where a table has "61" or "61.0"."""
-    return None if is_blank(value) else re.sub(r"^0*(\d+)(?:\.0+)?$", r"\1", str(value).strip())
+    return None if is_blank(value) else re.sub(rf"^{_NUMBER}(?:\.0+)?$", r"\1", str(value).strip())
 
 
 def as_question(record: Record, fields: Fields) -> Entry:

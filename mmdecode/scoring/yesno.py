@@ -18,7 +18,8 @@ _ALONE = {
     **dict.fromkeys(("n", "false", "incorrect"), False),
 }
 _VERDICT = "|".join(_WORDS)
-_FILLER = re.compile(r"<think>.*?</think>|</?\w+>|\byes ?(?:or|and|/) ?no\b|\bno doubt\b|\bnot only\b|[*_`\"“”]", re.S)
+_THOUGHT = re.compile(r"<think>.*?</think>", re.S)
+_FILLER = re.compile(r"</?\w+>|\byes ?(?:or|and|/) ?no\b|\bno doubt\b|\bnot only\b|[*_`\"“”]")
 _OPENING = re.compile(rf"\W*(?:(?:assistant|answer|a)\s*:\W*)*({_VERDICT})\b(?![-']\w| (?:idea|clue|way to)\b)")
 _STATED = re.compile(rf"\b(?:answer\b[^.,:;]{{0,40}}?(?:\bis|\bbe|:)|say)\W*({_VERDICT})\b")
 _BARE = re.compile(rf"\b({_VERDICT})\s*(?:[.,!;)\n]|$)")
@@ -38,7 +39,8 @@ _FRAME = re.compile(
 
 def person(answer: str, question: str = "") -> bool | None:
     """An explicit yes or no decides. Failing that, the first clause about the question's subject does."""
-    text = _FILLER.sub(" ", answer.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
+    text = answer.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    text = _FILLER.sub(" ", _without_thoughts(text))
     if (word := text.strip(" \t\r\n.!,'()[]")) in _ALONE:
         return _ALONE[word]
     if found := _OPENING.match(text) or _STATED.search(text) or _BARE.search(text):
@@ -55,6 +57,12 @@ def person(answer: str, question: str = "") -> bool | None:
         return False
     # "There is a cat" does not say whether there is a dog.
     return True if _SHORT_CLAIM.fullmatch(clause) or (_CLAIM.search(clause) and (about or not subject)) else None
+
+
+def _without_thoughts(text: str) -> str:
+    """Searches only up to the last closing tag. After it, every opening tag would be followed to the end in vain."""
+    before, closing, after = text.rpartition("</think>")
+    return _THOUGHT.sub(" ", before + closing) + after
 
 
 def _stems(text: str) -> set[str]:

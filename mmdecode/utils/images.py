@@ -18,6 +18,8 @@ def open_image(image: ImageLike) -> Image.Image:
     """An upright RGB copy of a path, bytes or a PIL image; of the first frame, with transparency laid on white."""
     if not isinstance(image, str | os.PathLike | bytes | Image.Image):
         raise ImageError(f"An image must be a path, bytes or a PIL image, not {type(image).__name__}.")
+    if isinstance(image, str) and image.startswith("data:") and not os.path.exists(image):
+        raise ImageError(f"{image!r} is a data URL, which is not read. Give the image's bytes, or a file.")
     name = repr(os.fspath(image)) if isinstance(image, str | os.PathLike) else "The image"
     try:
         if isinstance(image, Image.Image):
