@@ -11,6 +11,7 @@ from mmdecode.scoring.clipscore import ClipScore
 from mmdecode.scoring.entries import PathLike, Paths, Sources, read_answers
 from mmdecode.scoring.mme import Mme
 from mmdecode.scoring.pope import Pope
+from mmdecode.utils.files import refusing_long_names
 
 BENCHMARKS: dict[str, type[Benchmark]] = {"pope": Pope, "chair": Chair, "mme": Mme, "amber": Amber, "clip": ClipScore}
 
@@ -21,6 +22,7 @@ def lookup(name: str) -> type[Benchmark]:
     return BENCHMARKS[name.lower()]
 
 
+@refusing_long_names()
 def score(
     benchmark: str,
     answers: Sources,

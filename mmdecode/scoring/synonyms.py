@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
 from contextlib import suppress
 from functools import lru_cache, partial
 from http.client import HTTPException
@@ -17,7 +16,7 @@ from urllib.request import urlopen
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.scoring.entries import read_text
 from mmdecode.scoring.words import Token, singular, tokens
-from mmdecode.utils.files import cache_folder
+from mmdecode.utils.files import atomic_write, cache_folder
 
 COMMIT = "6e4d33c4bedf6dfcd24c61bf527f40714717be47"
 URL = f"https://raw.githubusercontent.com/LisaAnne/Hallucination/{COMMIT}/data/synonyms.txt"
@@ -117,7 +116,6 @@ def official() -> bytes:
     # A cache that cannot be written only costs another download.
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial_file:
-            partial_file.write(content)
-        os.replace(partial_file.name, path)
+        with atomic_write(path) as scratch:
+            scratch.write_bytes(content)
     return content

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional as F
 
 from mmdecode.core.model import Adapter
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.speculative.network import Network, Shape
+from mmdecode.utils.files import atomic_write, write_tensors
 
 FORMAT, VERSION = "mmdecode-drafter", 1
 SETTINGS, WEIGHTS = "drafter.json", "drafter.safetensors"
@@ -55,10 +56,9 @@ class Checkpoint:
         if self.vocabulary is not None:
             tensors["vocabulary"] = self.vocabulary.cpu()
         settings = {"format": FORMAT, "version": VERSION, "shape": asdict(self.network.shape), "about": self.about}
-        save_file(tensors, partial := folder / "partial")
-        partial.replace(folder / WEIGHTS)
-        partial.write_text(json.dumps(settings, indent=2), "utf-8")
-        partial.replace(folder / SETTINGS)
+        write_tensors(folder / WEIGHTS, tensors)
+        with atomic_write(folder / SETTINGS) as scratch:
+            scratch.write_text(json.dumps(settings, indent=2), "utf-8")
 
     @classmethod
     def load(cls, name: str) -> Checkpoint:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mmdecode.errors import MMDecodeError
+from mmdecode.utils.files import atomic_write
 
 Context = tuple[int, ...]
 
@@ -55,12 +56,8 @@ class Table:
         """Write JSON, replacing the file only once all of it is written."""
         with _learning:
             entries = [[context, list(counts.items())] for context, counts in self._entries.items()]
-        partial = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
-        try:
-            partial.write_text(json.dumps({"format": FORMAT, "version": VERSION, "entries": entries}), "utf-8")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with atomic_write(path) as scratch:
+            scratch.write_text(json.dumps({"format": FORMAT, "version": VERSION, "entries": entries}), "utf-8")
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Add a saved table's contexts."""

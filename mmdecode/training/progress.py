@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 from torch.optim import Optimizer
 
 from mmdecode.errors import MMDecodeError, require
+from mmdecode.utils.files import atomic_write, write_tensors
 
 FORMAT, VERSION = "mmdecode-drafter-training", 1
 
@@ -48,15 +49,14 @@ class Progress:
         self.state.update(facts, seconds=self.seconds)
         if self._writes:
             self.folder.mkdir(parents=True, exist_ok=True)
-            (partial := self._file.with_suffix(".partial")).write_text(json.dumps(self.state), "utf-8")
-            partial.replace(self._file)
+            with atomic_write(self._file) as scratch:
+                scratch.write_text(json.dumps(self.state), "utf-8")
 
     def store(self, network: nn.Module, optimizer: Optimizer) -> None:
         if self._writes:
             moments = optimizer.state_dict()["state"].items()
             tensors = {f"{number}/{name}": value for number, own in moments for name, value in own.items()}
-            save_file({**tensors, **network.state_dict()}, partial := self._weights.with_suffix(".partial"))
-            partial.replace(self._weights)
+            write_tensors(self._weights, {**tensors, **network.state_dict()})
 
     def restore(self, network: nn.Module, optimizer: Optimizer) -> None:
         if self._weights.exists():

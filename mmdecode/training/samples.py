@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from mmdecode.core.method import Drafter, Guess, Proposer
@@ -15,6 +15,7 @@ from mmdecode.core.request import RequestState
 from mmdecode.engine.engine import Engine
 from mmdecode.search.sampler import Verification
 from mmdecode.speculative.msd import emitted_states, prompt_states
+from mmdecode.utils.files import write_tensors
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,7 @@ def save_shard(samples: Sequence[Sample], path: Path) -> None:
     tensors = {
         f"{n}.{item.name}": getattr(sample, item.name) for n, sample in enumerate(samples) for item in fields(Sample)
     }
-    save_file(tensors, partial := path.with_suffix(".partial"))
-    partial.replace(path)
+    write_tensors(path, tensors)
 
 
 def load_shard(path: Path) -> list[Sample]:

@@ -4,7 +4,6 @@ import io
 import json
 import math
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
 from mmdecode.errors import MMDecodeError, require
+from mmdecode.utils.files import atomic_write, naming_errors
 
 VERSION = 1  # of the record in a PNG
 _SHEET_SIDE = 4096  # pixels that the tiles of a sheet share
@@ -45,15 +45,15 @@ def save_png(image: Image.Image, path: Path, record: Mapping[str, Any], overwrit
     image.save(encoded, "PNG", pnginfo=info)
     path.parent.mkdir(parents=True, exist_ok=True)
     if overwrite:  # the old picture stays until the new one is whole
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            Path(folder, path.name).write_bytes(encoded.getvalue())
-            Path(folder, path.name).replace(path)
+        with atomic_write(path) as scratch:
+            scratch.write_bytes(encoded.getvalue())
         return
-    try:
-        with path.open("xb") as file:
-            file.write(encoded.getvalue())
-    except FileExistsError:
-        raise _taken(path) from None
+    with naming_errors(path):
+        try:
+            with path.open("xb") as file:
+                file.write(encoded.getvalue())
+        except FileExistsError:
+            raise _taken(path) from None
 
 
 def tile(image: Image.Image, count: int) -> Image.Image:

@@ -11,7 +11,6 @@ import os
 import shlex
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
 from functools import cache
@@ -22,7 +21,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmdecode.runner.decode import AttentionMetadata
-from mmdecode.utils.files import cache_folder
+from mmdecode.utils.files import atomic_write, cache_folder
 
 _SOURCE = Path(__file__).with_name("kernels.c")
 _FLAGS = ["-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-shared", "-fPIC"]
@@ -63,10 +62,8 @@ def library() -> ctypes.CDLL | None:
     try:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                built = Path(folder, path.name)
+            with atomic_write(path) as built:
                 subprocess.run([*command, str(_SOURCE), "-o", str(built), "-lm"], check=True, capture_output=True)
-                built.replace(path)
         kernels = ctypes.CDLL(str(path))
     except (OSError, subprocess.CalledProcessError) as error:
         logging.getLogger(__name__).info("No native kernels: %s", error)
