@@ -5,18 +5,24 @@ import os
 import re
 import types
 from collections.abc import Iterable, Sequence
-from dataclasses import Field, fields, is_dataclass
+from contextlib import suppress
+from dataclasses import MISSING
 from importlib.metadata import entry_points
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from mmdecode import dropping, hallucination, image_ar, speculative
+from mmdecode.api.splitting import QUOTED, quote, split_methods, split_settings, unquote
 from mmdecode.core.method import Drafter, Method
+from mmdecode.core.notation import is_plain, settings, show, written
 from mmdecode.errors import MMDecodeError, require, unknown
 
 Methods = Method | str | Iterable[Method | str] | None
 
 ENTRY_POINTS = "mmdecode.methods"
+NO_METHOD = ("baseline", "none", "plain")  # what a comparison takes for a set without methods
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_ITEM = re.compile(rf"(?:{QUOTED.pattern})(?![^,/ ])|[^,/ ]+")  # of a list
+_MOST_PLUSES = 8  # in a path without quotes
 
 
 def builtin() -> dict[str, type[Method]]:
@@ -43,10 +49,6 @@ def lookup(name: str) -> type[Method]:
     raise unknown("method", name, names())
 
 
-def settings(kind: type[Method]) -> list[Field[Any]]:
-    return [item for item in fields(kind) if item.init] if is_dataclass(kind) else []
-
-
 def resolve(methods: Methods) -> list[Method]:
     """Method objects from objects and specs. A string may join several specs with `+`."""
     resolved: list[Method] = []
@@ -54,7 +56,7 @@ def resolve(methods: Methods) -> list[Method]:
     given: Any = () if methods is None else methods if listed else [methods]
     for item in given:
         if isinstance(item, str):
-            resolved += map(parse, re.split(r"\+(?=\s*[A-Za-z])", item))
+            resolved += map(parse, split(item))
         elif isinstance(item, Method):
             resolved.append(item)
         elif isinstance(item, type) and issubclass(item, Method):
@@ -64,12 +66,54 @@ def resolve(methods: Methods) -> list[Method]:
     return resolved
 
 
+def split(text: str) -> list[str]:
+    """The specs that `text` joins with `+`. A path may hold one without quotes, if there is no other reading."""
+    pieces, specs = split_methods(text), list[str]()
+    while pieces:
+        count = next((count for count in range(_MOST_PLUSES + 1, 1, -1) if _is_one_path(pieces[:count])), 1)
+        piece, pieces = "+".join(pieces[:count]), pieces[count:]
+        if specs and "=" in specs[-1] and not _stands_alone(piece):
+            _refuse_stray(piece, specs[-1])
+        specs.append(piece)
+    return specs
+
+
+def _stands_alone(piece: str) -> bool:
+    """Whether it may be a method of its own, or else an option or the baseline of a comparison."""
+    name = piece.partition(":")[0].strip().lower()
+    if re.match(r"[\w-]+\s*=", name) or name in NO_METHOD:
+        return True
+    if name not in names():
+        return False
+    return ":" in piece or all(
+        item.default is not MISSING or item.default_factory is not MISSING for item in settings(lookup(name))
+    )
+
+
+def _is_one_path(pieces: Sequence[str]) -> bool:
+    """Whether a value that starts in the first piece and ends in the last names something on the disk."""
+    if len(pieces) < 2 or "=" not in pieces[0]:
+        return False
+    start = split_settings(pieces[0])[-1].partition("=")[2]
+    path = "+".join([start, *pieces[1:-1], split_settings(pieces[-1])[0]])
+    return os.path.exists(os.path.expanduser(path.strip())) and not all(map(_stands_alone, pieces[1:]))
+
+
+def _refuse_stray(piece: str, before: str) -> None:
+    try:
+        parse(piece)
+    except MMDecodeError as error:
+        start = split_settings(before.partition(":")[2] or before)[-1]
+        key, _, value = start.partition("=")
+        example = f"{key.strip()}={quote(f'{value}+{split_settings(piece)[0]}')}"
+        raise MMDecodeError(f"{error} If the + is part of a value, put that in quotes, as in {example}.") from None
+
+
 def parse(spec: str) -> Method:
     name, _, rest = spec.partition(":")
     kind = lookup(name.strip())
     known, hints, values = [item.name for item in settings(kind)], get_type_hints(kind), {}
-    # A comma separates settings only before `key=`, so that lists and sentences may hold commas.
-    for part in re.split(r",(?=\s*[\w-]+\s*=)", rest.strip(", ")) if rest.strip(", ") else ():
+    for part in _parts(rest):
         key, equals, text = (piece.strip() for piece in part.partition("="))
         key = key.replace("-", "_")
         require(equals, f"Cannot read {part!r} in {spec!r}. Write settings as name:key=value,key=value.")
@@ -77,7 +121,7 @@ def parse(spec: str) -> Method:
             raise unknown(f"{kind.__name__} setting", key, known)
         require(key not in values, f"{key} is given twice in {spec!r}.")
         try:
-            values[key] = _convert(text, hints[key])
+            values[key] = _read(text, hints[key])
         except (ValueError, KeyError):
             wanted = hints[key].__name__ if type(hints[key]) is type else str(hints[key]).replace("typing.", "")
             raise MMDecodeError(f"{kind.__name__}'s {key} must be of type {wanted}, not {text!r}.") from None
@@ -85,6 +129,17 @@ def parse(spec: str) -> Method:
         return kind(**values)
     except TypeError as error:
         raise MMDecodeError(f"Cannot make {spec!r}: {error}") from None
+
+
+def _parts(text: str) -> list[str]:
+    return split_settings(text.strip(", ")) if text.strip(", ") else []
+
+
+def _read(text: str, hint: Any) -> Any:
+    """A value in quotes is text wherever text is allowed, even if it looks like a number or `none`."""
+    inner = unquote(text)
+    is_union = get_origin(hint) in (Union, types.UnionType)
+    return inner if inner != text and is_union and str in get_args(hint) else _convert(inner, hint)
 
 
 def _convert(text: str, hint: Any) -> Any:
@@ -101,9 +156,9 @@ def _convert(text: str, hint: Any) -> Any:
         return {str(option): option for option in arguments}[text]
     elif origin in (tuple, list, Sequence):
         items: list[Any] = []
-        for piece in re.split(r"[,/ ]+", text.strip("()[], ")):
+        for piece in _ITEM.findall(text.strip("()[], ")):
             span = re.fullmatch(r"(\d{1,4})(?:-|\.\.)(\d{1,4})", piece) if arguments[0] is int else None
-            items += range(int(span[1]), int(span[2]) + 1) if span else [_convert(piece, arguments[0])]
+            items += range(int(span[1]), int(span[2]) + 1) if span else [_read(piece, arguments[0])]
         return tuple(items)
     elif hint is bool:
         return _BOOLEANS[text.lower()]
@@ -114,16 +169,54 @@ def _convert(text: str, hint: Any) -> Any:
 
 def spec(method: Method) -> str:
     """A method with all its settings, in the notation that `parse` reads."""
-    pairs = ",".join(f"{item.name}={show(getattr(method, item.name))}" for item in settings(type(method)))
-    return method.name.lower() + (f":{pairs}" if pairs else "")
+    return spec_with(method, [item.name for item in settings(type(method))])
 
 
-def show(value: object) -> str:
-    if isinstance(value, tuple | list | range):
-        return "/".join(map(show, value))
-    if value is None or isinstance(value, bool):
-        return str(value).lower()
-    return str(value) if isinstance(value, str | int | float | os.PathLike) else f"<{type(value).__name__}>"
+def spec_with(method: Method, keys: Sequence[str]) -> str:
+    """A method with some of its settings. Only a value that would be misread is put in quotes."""
+    values = {key: getattr(method, key) for key in keys}
+    try:
+        hints = get_type_hints(type(method))
+    except NameError:  # a class whose annotations name something local
+        hints = {}
+    texts = {key: _write(value, hints.get(key)) for key, value in values.items()}
+    if not _splits_back(texts):
+        texts = {key: text if _is_safe(text, values[key]) else quote(_bare(values[key])) for key, text in texts.items()}
+    return written(method.name, texts)
+
+
+def _bare(value: object) -> str:
+    """As `show`, with quotes around the items of a list that need them."""
+    if not isinstance(value, tuple | list):
+        return show(value)
+    return "/".join(quote(item) if isinstance(item, str) and _is_misread_item(item) else show(item) for item in value)
+
+
+def _is_misread_item(item: str) -> bool:
+    return not item or bool(re.search(r"""[,/ ]|^[\s'"(\[\])]|[\s(\[\])]$""", item))
+
+
+def _write(value: object, hint: Any) -> str:
+    """`show(value)` if that is read back as the value, or if quotes would not help."""
+    text = show(value)
+    wanted = tuple(value) if isinstance(value, list) else str(value) if isinstance(value, os.PathLike) else value
+    for spelling in (text, quote(_bare(value))) if is_plain(value) else ():
+        with suppress(ValueError, KeyError):
+            if _read(spelling.strip(), hint) == wanted:
+                return spelling
+    return text
+
+
+def _splits_back(texts: dict[str, str]) -> bool:
+    pairs = [f"{key}={text}" for key, text in texts.items()]
+    whole = ",".join(pairs)
+    return split_methods(whole) == [whole] and _parts(whole) == pairs
+
+
+def _is_safe(text: str, value: object) -> bool:
+    """Whether it is read whole, whatever its neighbours are."""
+    is_quoted = text == quote(_bare(value))
+    return is_quoted or (_splits_back({"key": text}) and not re.search(r"""(?:^|=)\s*['"]""", text))
 
 
 def with_drafter(methods: Sequence[Method], num_beams: int | None) -> list[Method]:

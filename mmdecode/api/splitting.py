@@ -1,0 +1,35 @@
+"""Splitting specs at `+` and `,`, except inside a value in quotes."""
+
+import re
+
+# A quote within quotes is written twice. Backslashes mean nothing, so that Windows paths need no care.
+QUOTED = re.compile(r""""(?:[^"]|"")*+"|'(?:[^']|'')*+'""")
+
+# Only a whole value can be in quotes, so that the apostrophes and quotations of a sentence are left as they are.
+_QUOTED_VALUE = rf"=\s*(?:{QUOTED.pattern})(?=\s*(?:[,+]|$))"
+# A plus separates only before a name, as it does not in 1e+3. A comma does only before `key=`, as not in a list.
+_BETWEEN_METHODS = re.compile(rf"{_QUOTED_VALUE}|(\+)(?=\s*[A-Za-z])")
+_BETWEEN_SETTINGS = re.compile(rf"{_QUOTED_VALUE}|(,)(?=\s*[\w-]+\s*=)")
+
+
+def split_methods(text: str) -> list[str]:
+    return _split(text, _BETWEEN_METHODS)
+
+
+def split_settings(text: str) -> list[str]:
+    return _split(text, _BETWEEN_SETTINGS)
+
+
+def _split(text: str, pattern: re.Pattern[str]) -> list[str]:
+    cuts = [found.start() for found in pattern.finditer(text) if found[1]]
+    return [text[start + 1 : end] for start, end in zip([-1, *cuts], [*cuts, len(text)], strict=True)]
+
+
+def quote(text: str) -> str:
+    mark = "'" if '"' in text and "'" not in text else '"'
+    return mark + text.replace(mark, 2 * mark) + mark
+
+
+def unquote(text: str) -> str:
+    """What is in the quotes; or all of `text`, if it is not in quotes."""
+    return text[1:-1].replace(2 * text[0], text[0]) if QUOTED.fullmatch(text) else text
