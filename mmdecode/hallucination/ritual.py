@@ -5,6 +5,7 @@ from torch import Tensor
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.contrast import plausible
+from mmdecode.core.controls import Control, Sharpening
 from mmdecode.core.method import Guide
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt, Visual
@@ -35,6 +36,10 @@ class RITUAL(Guide):
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)
         settings.check_processor(adapter)
+
+    def controls(self) -> list[Control]:
+        # If the transform changed nothing, it would only sharpen the scores.
+        return [*super().controls(), Sharpening(1 + self.alpha)] if self.alpha else []
 
     def branches(self, row: RequestState) -> list[Prompt]:
         adapter = VisionAdapter.of(row.engine.adapter)
