@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmdecode.errors import require
-from mmdecode.jobs.manifest import Manifest, describe
-from mmdecode.jobs.output import writing
+from mmdecode.jobs.manifest import RESUMABLE, Manifest, describe
 from mmdecode.jobs.plan import Inputs, Plan
 from mmdecode.jobs.running import Variant, run_sets
 from mmdecode.jobs.settings import PathLike, Settings
@@ -23,10 +22,11 @@ from mmdecode.scoring import report
 from mmdecode.scoring.comparison import Answers, analyse, with_yes_bias
 from mmdecode.scoring.entries import Entry, Paths, as_question, photo_key
 from mmdecode.scoring.scorers import lookup
+from mmdecode.utils.files import atomic_write, refusing_long_names
 
 if TYPE_CHECKING:
     from mmdecode.api.specs import Methods
-    from mmdecode.jobs.compare_sets import Sets
+    from mmdecode.jobs.compare_sets import Contender, Sets
 
 VERSION = 1
 GALLERY = 60
@@ -34,6 +34,7 @@ GALLERY = 60
 _RESULTS = "results.json"
 
 
+@refusing_long_names()
 def compare(
     benchmark: str,
     inputs: Inputs,
@@ -82,24 +83,32 @@ def compare(
         from mmdecode.jobs.compare_sets import contenders
 
         chosen = contenders(sets, specs.resolve(methods), given.options, controls)
-        folder, page = _places(output, benchmark.lower(), plan, chosen[0].specs)
+        folder, page = _places(output, benchmark.lower(), plan, chosen[0].keys)
+        if saved_only and not folder.exists():
+            folder, page = _places(output, benchmark.lower(), plan, chosen[0].outlined().keys)
         _check_replaceable(page, report.SIGNATURE)
         _check_replaceable(folder / _RESULTS, b'"headline":')
         files = [folder / own.file_name(chosen[0]) for own in chosen]
-        shared = EncoderCache(given.cache_mb * 2**20)
-        clocks = [Clock(shared, file) for file in files]
         if saved_only:
-            for file, own in zip(files, chosen, strict=True):
-                _check_saved(file, own.specs, replace(given, options=own.options))
+            chosen, files = _saved(chosen, files, scorer.notes)
+        shared = EncoderCache(given.cache_mb * 2**20)
+        clocks = {file: Clock(shared, file) for file in files}
+        owners = {file: chosen[files.index(file)] for file in files}  # equal sets share a file
+        if saved_only:
+            doubts = [_check_saved(file, own, given) for file, own in owners.items()]
         else:
             if given.draft is None and any(isinstance(method, Drafter) for own in chosen for method in own.methods):
                 settings["draft"] = False  # or there would be nothing to compare that drafter with
-            variants: dict[PathLike, Variant] = {
-                file: Variant(own.methods, {**dict.fromkeys(given.options), **own.options}, clock, clock.end_turn)
-                for file, own, clock in zip(files, chosen, clocks, strict=True)
-            }
+            variants: dict[PathLike, Variant] = {}
+            for file, own in owners.items():
+                if file.is_file() and file.stat().st_size:  # unlike a run's, its times depend on the drafter too
+                    Manifest(file).check_resumable(own.keys)
+                options = {**dict.fromkeys(given.options), **own.options}
+                variants[file] = Variant(own.methods, options, clocks[file], clocks[file].end_turn)
             if run_sets(inputs, variants, **settings)[0].spare:
                 return {}
+            doubts = [manifest.doubt for manifest in map(Manifest, owners) if manifest.stored.get("unverified")]
+        scorer.notes.extend(filter(None, doubts))
         lines = [{plan.number(line.get("record")): line for line in whole_lines(file)} for file in files]
         prompt = next(plan.tasks()).prompt
 
@@ -110,10 +119,10 @@ def compare(
             own.role,
             [_answer(labelled[number], found[number]) for number in kept],
             own.controls,
-            clock.seconds_per_record(),
+            clocks[file].seconds_per_record(),
             {"methods": own.specs, "options": jsonable(own.options), "answers": str(file)},
         )
-        for own, found, clock, file in zip(chosen, lines, clocks, files, strict=True)
+        for own, found, file in zip(chosen, lines, files, strict=True)
     ]
     answers = with_yes_bias(scorer, answers) if controls else answers
     result = {
@@ -204,18 +213,33 @@ def _check_replaceable(path: Path, signature: bytes) -> None:
         require(not head or signature in head, f"{path} exists and is not a report. Choose another output.")
 
 
-def _check_saved(file: Path, methods: Sequence[str], settings: Settings) -> None:
-    """What a run checks before it resumes."""
-    manifest = Manifest(file)
+def _saved(chosen: Sequence[Contender], files: Sequence[Path], notes: list[str]) -> tuple[list[Contender], list[Path]]:
+    """The sets and their files, for a comparison that runs nothing. A control that was never run is left out."""
+    # Version 0.1 named files by outlines, and ran only the first of the sets that have the same ones.
+    heirs: dict[Path, Path] = {}
+    for own, file in zip(chosen, files, strict=True):
+        heirs.setdefault(file.with_name(own.outlined().file_name(chosen[0].outlined())), file)
+    older = {file: old for old, file in heirs.items() if old.exists() and not file.exists()}
+    found = [(own, older.get(file, file)) for own, file in zip(chosen, files, strict=True)]
+    absent = [own.name for own, file in found if own.role == "control" and not file.exists()]
+    notes.extend(f"The control {name!r} has no saved answers and is left out." for name in absent)
+    found = [(own, file) for own, file in found if own.name not in absent]
+    for own, _ in found:
+        own.controls = [name for name in own.controls if name not in absent]
+    return [own for own, _ in found], [file for _, file in found]
+
+
+def _check_saved(file: Path, contender: Contender, settings: Settings) -> str | None:
+    """What a run checks before it resumes. Returns why that could not be verified, if so."""
+    from mmdecode.jobs.keys import Recorded
+
+    manifest, recorded = Manifest(file), Recorded.of(contender.methods)
     seed = manifest.stored.get("settings", {}).get("seed") if settings.seed is None else settings.seed
-    manifest.check("settings", describe(replace(settings, seed=seed), methods))
+    manifest.adopt(recorded)
+    manifest.check("settings", describe(replace(settings, seed=seed, options=contender.options), recorded.keys))
+    return manifest.doubt
 
 
 def _save(path: Path, text: str) -> None:
-    scratch = path.with_name(f".{path.name}.{os.getpid()}")
-    with writing(path):
-        try:
-            scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+    with atomic_write(path, advice=RESUMABLE) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, is_dataclass, replace
-from itertools import count
-from typing import Any
+from dataclasses import dataclass, field, replace
+from itertools import chain, count
+from typing import Any, NamedTuple
 
 from mmdecode.api import specs
+from mmdecode.api.splitting import split_settings, unquote
+from mmdecode.core.base import MethodBase
+from mmdecode.core.controls import Ablation, Control, CutOff, Sharpening
 from mmdecode.core.method import Guide, Method
+from mmdecode.core.notation import is_plain, outline
 from mmdecode.errors import MMDecodeError, require, unknown
+from mmdecode.jobs.keys import own_hook, stored_key
+from mmdecode.jobs.manifest import NO_KEY
 from mmdecode.jobs.tasks import fingerprint
 from mmdecode.speculative import NGram
 
@@ -34,9 +40,11 @@ _OPTION = re.compile(r"\s*[\w-]+\s*=")
 class Contender:
     name: str
     methods: list[Method]
+    keys: list[str]  # the methods'
     options: dict[str, Any]  # all of them, the common ones included
     role: str = "method"
     controls: list[str] = field(default_factory=list)
+    serial: int = 0  # tells apart the sets that look alike only because a method has no key
 
     def __post_init__(self) -> None:
         """One spelling for equal options, so that equal sets are run once."""
@@ -47,6 +55,15 @@ class Contender:
     def specs(self) -> list[str]:
         return [specs.spec(method) for method in self.methods]
 
+    @property
+    def identities(self) -> list[object]:
+        """Its methods' keys. A method without one equals only itself."""
+        pairs = zip(self.methods, self.keys, strict=True)
+        return [id(method) if key.endswith(NO_KEY) else key for method, key in pairs]
+
+    def equals(self, other: Contender) -> bool:
+        return (self.identities, self.options) == (other.identities, other.options)
+
     def file_name(self, common: Contender) -> str:
         """The same for the same set, whatever it is called and whichever others it is compared with."""
         own = {key: self.options.get(key) for key in sorted({*self.options, *common.options})}
@@ -54,41 +71,78 @@ class Contender:
         words = [method.name.lower() for method in self.methods] + [
             f"{key}-{value}" for key, value in own.items() if value is not None
         ]
-        if not own and self.specs == common.specs:
+        if not own and self.keys == common.keys:
             return f"{BASELINE}.jsonl"
         slug = re.sub(r"[^a-z0-9_.]+", "-", "-".join(words).lower())[:60]
-        return f"{slug}-{fingerprint(self.specs, own)[:8]}.jsonl"
+        serial = f"-{self.serial + 1}" if self.serial else ""
+        return f"{slug}-{fingerprint(self.keys, own)[:8]}{serial}.jsonl"
+
+    def outlined(self) -> Contender:
+        """As version 0.1 knew it, for finding the files that it wrote."""
+        return replace(self, keys=[*map(outline, self.methods)], serial=0)
+
+
+class _Wanted(NamedTuple):
+    """A control, before the common methods and options are added."""
+
+    name: str
+    changes: dict[str, Any]
+    ablations: Sequence[Ablation] = ()
 
 
 def contenders(sets: Sets, common: Sequence[Method], options: Mapping[str, Any], controls: bool) -> list[Contender]:
-    """The baseline, the given sets, and then their controls."""
+    """The baseline, the given sets, and then their controls. Equal sets that have different names share a file."""
+    lineup = _Lineup(common, options)
+    asked = [(lineup.add_set(name, own, changes), own, changes) for name, own, changes in _parse(sets)]
+    differs = any(not contender.equals(lineup.baseline) for contender in lineup.found)
+    require(differs, "Give at least one set that differs from the baseline, as in --with vcd.")
+    for contender, own, changes in asked if controls else ():
+        for wanted in _controls(own, changes, contender.options):
+            control = lineup.add_control(wanted)
+            if not control.equals(contender) and control is not lineup.baseline:
+                contender.controls = list(dict.fromkeys([*contender.controls, control.name]))
+    return lineup.found
 
-    def make(name: str, own: Sequence[Method], changes: Mapping[str, Any], role: str) -> Contender:
-        merged = {**options, **changes}
+
+class _Lineup:
+    def __init__(self, common: Sequence[Method], options: Mapping[str, Any]) -> None:
+        self.common, self.options = common, options
+        self._common_keys = [*map(stored_key, common)]
+        self._by_effect: list[tuple[object, Contender]] = []
+        self.baseline = self._make(BASELINE, [], {}, "baseline")
+        self.found = [self.baseline]
+
+    def add_set(self, name: str, own: Sequence[Method], changes: Mapping[str, Any]) -> Contender:
+        """Every name gets a row."""
+        new = self._make(name or BASELINE, own, changes, "method")
+        return next((old for old in self.found if old.name == new.name and old.equals(new)), None) or self._append(new)
+
+    def add_control(self, wanted: _Wanted) -> Contender:
+        """A row that does the same already serves as the control."""
+        new = self._make(wanted.name, [each.method for each in wanted.ablations], wanted.changes, "control")
+        pairs = zip(wanted.ablations, new.identities[len(self.common) :], strict=True)
+        effect = [identity if each.cut_off is None else CutOff(each.cut_off) for each, identity in pairs], new.options
+        equal = (old for old in self.found if old.equals(new))
+        alike = (old for other, old in self._by_effect if other == effect)
+        control = next(chain(equal, alike), None) or self._append(new)
+        self._by_effect.append((effect, control))
+        return control
+
+    def _make(self, name: str, own: Sequence[Method], changes: Mapping[str, Any], role: str) -> Contender:
+        merged = {**self.options, **changes}
         if changes.get("temperature") == 0:
             merged = {key: value for key, value in merged.items() if key not in _SAMPLING or key in changes}
         # Each set gets an n-gram table of its own, or it would profit from the others' answers to the same question.
-        methods = [replace(method) if isinstance(method, NGram) else method for method in (*common, *own)]
-        return Contender(name, methods, merged, role)
+        methods = [replace(method) if isinstance(method, NGram) else method for method in (*self.common, *own)]
+        return Contender(name, methods, [*self._common_keys, *map(stored_key, own)], merged, role)
 
-    found = [make(BASELINE, [], {}, "baseline")]
-
-    def add(new: Contender) -> Contender:
-        same = next((old for old in found if _identity(old) == _identity(new)), None)
-        if same is None:
-            taken = {old.name for old in found}
-            new.name = next(name for name in _spellings(new.name) if name not in taken)
-            found.append(new)
-        return same or new
-
-    asked = [(add(make(name, own, changes, "method")), own, changes) for name, own, changes in _parse(sets)]
-    require(len(found) > 1, "Give at least one set that differs from the baseline, as in --with vcd.")
-    for contender, own, changes in asked if controls else ():
-        for name, kept, altered in _controls(own, changes, contender.options):
-            control = add(make(name, kept, altered, "control"))
-            if control is not contender and control is not found[0] and control.name not in contender.controls:
-                contender.controls.append(control.name)
-    return found
+    def _append(self, new: Contender) -> Contender:
+        taken = {old.name for old in self.found}
+        new.name = next(name for name in _spellings(new.name) if name not in taken)
+        alike = [old for old in self.found if (old.keys, old.options) == (new.keys, new.options)]
+        new.serial = next((old.serial for old in alike if old.equals(new)), len(alike))
+        self.found.append(new)
+        return new
 
 
 def _spellings(name: str) -> Iterator[str]:
@@ -96,54 +150,43 @@ def _spellings(name: str) -> Iterator[str]:
     yield from (f"{name} #{number}" for number in count(2))
 
 
-def _identity(contender: Contender) -> object:
-    """With alpha at 0, all that is left of a contrast is its cut-off."""
-
-    def name(method: Any) -> object:
-        if isinstance(method, Guide) and hasattr(method, "beta") and getattr(method, "alpha", None) == 0:
-            return "cut-off", method.beta
-        return specs.spec(method)
-
-    return list(map(name, contender.methods)), contender.options
-
-
-def _controls(
-    methods: Sequence[Method], changes: Mapping[str, Any], options: Mapping[str, Any]
-) -> Iterator[tuple[str, list[Method], dict[str, Any]]]:
-    """What else could explain a set's gain (Yin et al., arXiv 2504.10020), as names, methods and options."""
+def _controls(methods: Sequence[Method], changes: Mapping[str, Any], options: Mapping[str, Any]) -> Iterator[_Wanted]:
+    """What else could explain a set's gain (Yin et al., arXiv 2504.10020)."""
     search = ("temperature", "num_beams", *_SAMPLING)
     rest = {key: value for key, value in changes.items() if key not in search}
     suffix = "".join(f", {key}={value}" for key, value in rest.items())
-    yield f"greedy{suffix}", [], {**rest, "temperature": 0.0, "num_beams": 1}
+    yield _Wanted(f"greedy{suffix}", {**rest, "temperature": 0.0, "num_beams": 1})
     width = next((method.beam_width for method in methods if method.beam_width), options.get("num_beams", 1))
     if width > 1:
-        yield f"{width} beams{suffix}", [], {**changes, "num_beams": width}
-    guides = [method for method in methods if isinstance(method, Guide)]
-    if not guides and not options.get("temperature"):
-        return
-    # A cut-off or a temperature changes nothing under greedy decoding, so these controls always sample.
-    temperature = options.get("temperature") or 1.0
-    sampling = {**changes, "temperature": temperature, "num_beams": 1}
-    yield f"sampling, T={temperature:g}{suffix}", [], sampling
-    weighted: list[Any] = [guide for guide in guides if is_dataclass(guide) and getattr(guide, "alpha", None)]
-    if weighted:
-        name = "+".join(f"{guide.name.lower()}:alpha=0" for guide in weighted)
-        yield (
-            f"cut-off only, {name}, T={temperature:g}{suffix}",
-            [replace(guide, alpha=0.0) for guide in weighted],
-            sampling,
-        )
-    elif beta := max((getattr(guide, "beta", 0) for guide in guides if not hasattr(guide, "alpha")), default=0):
+        yield _Wanted(f"{width} beams{suffix}", {**changes, "num_beams": width})
+    asked = [control for method in methods for control in _asked_by(method)]
+    if asked or options.get("temperature") or any(isinstance(method, Guide) for method in methods):
+        # A cut-off or a temperature changes nothing under greedy decoding, so these controls always sample.
+        sampling = {**changes, "temperature": options.get("temperature") or 1.0, "num_beams": 1}
+        yield from _sampled(asked, sampling, suffix)
+
+
+def _asked_by(method: Method) -> list[Control]:
+    hook = own_hook(method, "controls")
+    asked = list(hook() if hook else MethodBase.controls(method))
+    require(
+        all(isinstance(control, Control) for control in asked),
+        f"{method.name}.controls() must return Ablation, CutOff and Sharpening objects of mmdecode.core.controls.",
+    )
+    return asked
+
+
+def _sampled(asked: Sequence[Control], sampling: dict[str, Any], suffix: str) -> Iterator[_Wanted]:
+    temperature = sampling["temperature"]
+    ending = f"T={temperature:g}{suffix}"
+    yield _Wanted(f"sampling, {ending}", sampling)
+    if ablations := [control for control in asked if isinstance(control, Ablation)]:
+        yield _Wanted(f"cut-off only, {'+'.join(each.name for each in ablations)}, {ending}", sampling, ablations)
+    elif beta := max((control.beta for control in asked if isinstance(control, CutOff)), default=0):
         # No weight to set to 0, so the same tokens are cut off by min_p, which acts after the temperature.
-        yield (
-            f"cut-off only, beta={beta:g}, T={temperature:g}{suffix}",
-            [],
-            {**sampling, "min_p": beta ** (1 / temperature)},
-        )
-    for guide in weighted:
-        if guide.name == "RITUAL":  # if the transform changed nothing, it would only sharpen the scores
-            sharper = temperature / (1 + guide.alpha)
-            yield f"sampling, T={sharper:g}{suffix}", [], {**sampling, "temperature": sharper}
+        yield _Wanted(f"cut-off only, beta={beta:g}, {ending}", {**sampling, "min_p": beta ** (1 / temperature)})
+    for sharper in (temperature / control.factor for control in asked if isinstance(control, Sharpening)):
+        yield _Wanted(f"sampling, T={sharper:g}{suffix}", {**sampling, "temperature": sharper})
 
 
 def _parse(sets: Sets) -> Iterator[tuple[str, list[Method], dict[str, Any]]]:
@@ -151,38 +194,45 @@ def _parse(sets: Sets) -> Iterator[tuple[str, list[Method], dict[str, Any]]]:
     for given, parts in listed.items() if isinstance(listed, Mapping) else ((None, parts) for parts in listed):
         names, methods, options = [], [], {}
         for part in parts if isinstance(parts, list | tuple) else [parts]:
-            for piece in re.split(r"\+(?=\s*[A-Za-z])", part) if isinstance(part, str) else [part]:
+            for piece in specs.split(part) if isinstance(part, str) else [part]:
                 if isinstance(piece, Mapping) or (isinstance(piece, str) and _OPTION.match(piece)):
                     own = dict(_options(piece))
                     options.update(own)
                     names += [
                         f"{key}={value:g}" if type(value) is float else f"{key}={value}" for key, value in own.items()
                     ]
-                elif piece not in (None, "", BASELINE, "none", "plain"):
-                    (method,) = specs.resolve([piece])
+                elif piece not in (None, "", *specs.NO_METHOD):
+                    (method,) = [specs.parse(piece)] if isinstance(piece, str) else specs.resolve([piece])
                     methods.append(method)
                     names.append(piece.strip() if isinstance(piece, str) else _short(method))
         yield str(given or "+".join(names)), methods, options
 
 
 def _options(piece: str | Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    pairs = (
-        (part.partition("=")[::2] for part in re.split(r",(?=\s*[\w-]+\s*=)", piece))
-        if isinstance(piece, str)
-        else piece.items()
-    )
+    pairs: Iterable[tuple[str, Any]]
+    if isinstance(piece, str):
+        parts = (part.partition("=") for part in split_settings(piece))
+        pairs = ((name, unquote(text.strip())) for name, _, text in parts)
+    else:
+        pairs = ((name, str(value).strip()) for name, value in piece.items())
     for name, value in pairs:
         key = name.strip().replace("-", "_")
         if key not in OPTIONS:
             raise unknown("option of a set", key, OPTIONS)
         try:
-            yield key, OPTIONS[key](str(value).strip())
+            yield key, OPTIONS[key](value)
         except ValueError:
             raise MMDecodeError(f"{key} must be of type {OPTIONS[key].__name__}, not {value!r}.") from None
 
 
 def _short(method: Method) -> str:
     """A method's spec, without the settings that are at their defaults."""
-    values = {item.name: getattr(method, item.name) for item in specs.settings(type(method))}
-    changed = [item.name for item in specs.settings(type(method)) if values[item.name] != item.default]
-    return method.name.lower() + ":" * bool(changed) + ",".join(f"{key}={specs.show(values[key])}" for key in changed)
+    values = {item: getattr(method, item.name) for item in specs.settings(type(method))}
+    return specs.spec_with(
+        method, [item.name for item, value in values.items() if not _is_default(value, item.default)]
+    )
+
+
+def _is_default(value: object, default: object) -> bool:
+    """Arrays compare element by element, so only plain values are compared."""
+    return value is default or (is_plain(value) and is_plain(default) and value == default)

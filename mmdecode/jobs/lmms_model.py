@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import os
 import re
 from collections import Counter
@@ -15,11 +16,13 @@ from lmms_eval.api.model import lmms
 from tqdm import tqdm
 
 from mmdecode.api import specs
+from mmdecode.api.splitting import unquote
 from mmdecode.defaults import DEFAULT_MODEL
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.jobs.settings import Settings
+from mmdecode.jobs.table_saving import TableTolerantWorker
 from mmdecode.jobs.tasks import Photos, Task, fingerprint
-from mmdecode.jobs.worker import Worker, own_memory, with_table
+from mmdecode.jobs.worker import own_memory, with_table
 from mmdecode.utils.images import open_image
 
 _OTHERS = ("until", "image_aspect_ratio", "use_cache")  # generation options that mean nothing to transformers here
@@ -44,7 +47,7 @@ class MMDecode(lmms):
         require(str(batch_size).isdigit(), f"batch_size must be a number, not {batch_size!r}.")
         self.settings = Settings.of(model=pretrained, batch_size=int(batch_size), **given)
         self._chosen = {name: value for name, value in self.settings.options.items() if name in given}
-        self.methods = with_table(specs.resolve(methods and methods.strip("'\"")), self.settings)
+        self.methods = with_table(specs.resolve(methods and unquote(methods)), self.settings)
         device = None
         if int(os.environ.get("WORLD_SIZE") or 1) > 1:
             self.accelerator = Accelerator()
@@ -71,9 +74,11 @@ class MMDecode(lmms):
         with tqdm(total=len(requests), unit="request", disable=self.rank > 0 or not self.settings.progress) as bar:
             for options, photos in groups.items():
                 settings = replace(self.settings, options=self._options(json.loads(options)))
-                worker = Worker(self.vlm, self.methods, settings, self.memory)
+                worker = TableTolerantWorker(self.vlm, self.methods, settings, self.memory)
                 worker.answer(self._tasks(requests, list(photos.values())), report)
                 worker.save_table()
+                if worker.table_error:  # raising it would lose the answers
+                    logging.getLogger(__name__).warning("%s", worker.table_error)
         return answers
 
     def _options(self, asked: Mapping[str, Any]) -> dict[str, Any]:

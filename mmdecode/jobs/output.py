@@ -10,15 +10,16 @@ import shutil
 import time
 from array import array
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from mmdecode.errors import MMDecodeError, require
-from mmdecode.jobs.manifest import Manifest
+from mmdecode.jobs.manifest import RESUMABLE, Manifest
 from mmdecode.jobs.plan import Plan
+from mmdecode.utils.files import atomic_write, naming_errors
 
 _TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
 _SYNC_SECONDS = 5.0  # the most that a power cut can lose
@@ -35,15 +36,8 @@ def parts_folder(output: Path) -> Path:
     return output.with_name(f".{output.name}.parts")
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = (
-            f"Cannot write {path}: {error.strerror or error}. The answers so far are kept; the same command resumes."
-        )
-        raise OSError(error.errno, cause) from None
+def writing(path: Path) -> AbstractContextManager[None]:
+    return naming_errors(path, RESUMABLE)
 
 
 class Journal:
@@ -146,7 +140,8 @@ class Output:
             if not self.manifest.stored:
                 shutil.rmtree(self.parts, ignore_errors=True)
             self.parts.mkdir(exist_ok=True)
-            self.manifest.write(described, model, start, self.parts / "manifest")
+        self.manifest.write(described, model, start, self.parts)
+        with writing(self.path):
             self.path.touch()
             _mend(self.path)
             self.journal = Journal(self.path, self.plan)
@@ -169,20 +164,15 @@ class Output:
                 offsets[number], done[number] = offset, answered
         if -1 in offsets:
             raise OSError(f"{self.path} lacks {offsets.count(-1):,} records. The same command resumes.")
-        ordered = self.parts / "ordered"
-        try:
-            with writing(self.path):
-                with self.path.open("rb") as source, ordered.open("wb") as target:
-                    for number, offset in enumerate(offsets):
-                        source.seek(offset)
-                        line, origin = json.loads(source.readline()), self.plan.head(number)[1]
-                        target.write(encode({**line, "source": origin["source"], "line": origin["line"]}))
-                    target.flush()
-                    os.fsync(target.fileno())
-                shutil.copymode(self.path, ordered)
-                ordered.replace(self.path)
-        finally:
-            ordered.unlink(missing_ok=True)
+        with (
+            atomic_write(self.path, folder=self.parts, advice=RESUMABLE) as ordered,
+            self.path.open("rb") as source,
+            ordered.open("wb") as target,
+        ):
+            for number, offset in enumerate(offsets):
+                source.seek(offset)
+                line, origin = json.loads(source.readline()), self.plan.head(number)[1]
+                target.write(encode({**line, "source": origin["source"], "line": origin["line"]}))
         shutil.rmtree(self.parts)
         return done.count(0)
 

@@ -16,8 +16,8 @@ from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.identity import identify
 from mmdecode.jobs.plan import chunks
 from mmdecode.jobs.settings import Settings
+from mmdecode.jobs.table_saving import TableTolerantWorker
 from mmdecode.jobs.tasks import Task
-from mmdecode.jobs.worker import Worker
 
 Results = list[tuple[int, dict[str, Any]]]
 
@@ -36,7 +36,7 @@ class Actor:
         self.failure: MMDecodeError | None = None
         try:
             vlm = settings.load()
-            self.worker = Worker(vlm, methods, settings)
+            self.worker = TableTolerantWorker(vlm, methods, settings)
             self.origin = identify(vlm, settings), str(vlm.model.device)
         except MMDecodeError as error:
             self.failure = error  # for the driver to tell, without Ray's traceback
@@ -44,11 +44,11 @@ class Actor:
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[bytes]]:
         return {"outcome": [pickle.dumps(self.failure or self._answer(pickle.loads(one))) for one in batch["tasks"]]}
 
-    def _answer(self, tasks: list[Task]) -> tuple[dict[str, Any], str, Results]:
+    def _answer(self, tasks: list[Task]) -> tuple[dict[str, Any], str, Results, OSError | None]:
         results: Results = []
         self.worker.answer(tasks, lambda number, result: results.append((number, result)))
         self.worker.save_table()
-        return *self.origin, results
+        return *self.origin, results, self.worker.table_error
 
 
 class Pool:
@@ -62,6 +62,7 @@ class Pool:
         assert isinstance(settings.model, str | os.PathLike)
         folder = os.path.abspath(os.path.expanduser(settings.model))
         self.methods = methods
+        self.table_error: OSError | None = None  # of the latest chunk
         self.settings = replace(settings, model=folder) if os.path.isdir(folder) else settings
         with ExitStack() as stack:
             if not ray.is_initialized():
@@ -118,7 +119,8 @@ class Pool:
             outcome = pickle.loads(row["outcome"])
             if isinstance(outcome, MMDecodeError):
                 raise outcome
-            yield outcome
+            model, device, results, self.table_error = outcome
+            yield model, device, results
 
     def close(self) -> None:
         self._stack.close()

@@ -6,8 +6,9 @@ import json
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,13 +16,14 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from mmdecode.errors import require
+from mmdecode.errors import require, shorten
 from mmdecode.jobs.manifest import describe
 from mmdecode.jobs.output import Journal, Output, parts_folder
 from mmdecode.jobs.plan import Inputs, Plan, chunks
 from mmdecode.jobs.settings import PathLike, Settings
 from mmdecode.jobs.tasks import Task
 from mmdecode.jobs.team import Team, join
+from mmdecode.utils.files import refusing_long_names
 
 if TYPE_CHECKING:
     from mmdecode.api.specs import Methods
@@ -69,6 +71,7 @@ def run(inputs: Inputs, output: PathLike, *, methods: Methods = None, **settings
     return run_sets(inputs, {output: methods}, **settings)[0]
 
 
+@refusing_long_names()
 def run_sets(inputs: Inputs, sets: Mapping[Any, Variant | Methods], **settings: Any) -> list[Summary]:
     """`run` for several outputs, each with its own methods. They take turns, so that each photo is encoded once."""
     given = Settings.of(**settings)
@@ -97,6 +100,7 @@ class _Run:
         self.plan, self.team, self.stack, self.settings = plan, team, stack, plan.settings
         self.outputs: list[Output] = []  # in the first process only
         self.described: list[dict[str, Any]] = []
+        self.table_error: OSError | None = None
         paths = [Path(path).expanduser().resolve() for path in sets]
         table = [] if self.settings.draft_table is None else [Path(self.settings.draft_table).resolve()]
         written = [*paths, *(path.with_name(f"{path.name}.manifest.json") for path in paths if path.name), *table]
@@ -120,19 +124,30 @@ class _Run:
         return row_seeds(next((seed for seed in (self.settings.seed, *stored) if seed is not None), None), 1)[0]
 
     def _check(self) -> list[bytearray]:
-        from mmdecode.api.specs import spec
+        from mmdecode.jobs.keys import Recorded
 
         for output, own in zip(self.outputs, self.sets, strict=True):
-            self.described.append(describe(own.settings, [*map(spec, own.methods)]))
-            output.manifest.check("settings", self.described[-1])
+            manifest, recorded = output.manifest, Recorded.of(own.methods)
+            self.described.append(describe(own.settings, recorded.keys))
+            manifest.check_resumable(recorded.keys)
+            manifest.adopt(recorded)
+            manifest.check("settings", self.described[-1])
+            if manifest.doubt:
+                warnings.warn(manifest.doubt, stacklevel=1)
         return [output.answered() for output in self.outputs]
 
     def run(self) -> list[Summary]:
-        if self.settings.backend == "ray":
-            self._on_ray()
-        else:
-            self._here()
-        return [replace(summary, spare=self.team.rank > 0) for summary in self.team.lead(self._finish)]
+        from mmdecode.core.identity import keeping_keys
+
+        with keeping_keys(method for own in self.sets for method in own.methods):
+            if self.settings.backend == "ray":
+                self._on_ray()
+            else:
+                self._here()
+        summaries = self.team.lead(self._finish)
+        if error := self.table_error:
+            raise OSError(error.errno, f"{error.strerror} Only the draft table is lost: the answers are written.")
+        return [replace(summary, spare=self.team.rank > 0) for summary in summaries]
 
     def _begin(self, model: Mapping[str, Any], device: str, workers: int) -> None:
         settings = self.settings
@@ -173,6 +188,8 @@ class _Run:
     def _reporter(self, own: _Set, bar: tqdm[Any]) -> Callable[[int, dict[str, Any]], None]:
         def report(number: int, result: dict[str, Any]) -> None:
             assert own.journal is not None
+            if "error" in result:  # another library's message may quote the whole record
+                result = {**result, "error": shorten(result["error"])}
             own.journal.append(number, result)
             bar.update()
 
@@ -181,12 +198,14 @@ class _Run:
     def _here(self) -> None:
         from mmdecode.core.encoder_cache import EncoderCache
         from mmdecode.jobs.identity import identify
-        from mmdecode.jobs.worker import Worker
+        from mmdecode.jobs.table_saving import TableTolerantWorker
 
         settings, team = self.settings, self.team
         vlm = settings.load(team.device)
         memory = EncoderCache(settings.cache_mb * 2**20) if len(self.sets) > 1 else None
-        workers = [Worker(vlm, own.methods, own.settings, own.variant.memory or memory) for own in self.sets]
+        workers = [
+            TableTolerantWorker(vlm, own.methods, own.settings, own.variant.memory or memory) for own in self.sets
+        ]
         team.lead(lambda: self._begin(identify(vlm, settings), str(vlm.model.device), team.size))
         for own in self.sets if team.rank else ():
             folder = parts_folder(own.path)
@@ -198,11 +217,9 @@ class _Run:
             worker.notify = partial(bar.write, file=sys.stderr)
         try:
             self._take_turns(workers, bar)
-        except BaseException:
-            with suppress(OSError):
-                workers[0].save_table()
-            raise
-        workers[0].save_table()
+        finally:
+            workers[0].save_table()
+        self.table_error = workers[0].table_error
         for own in self.sets if team.rank else ():
             assert own.journal is not None
             own.journal.sync()
@@ -242,6 +259,7 @@ class _Run:
             for number, result in results:
                 report(number, result)
         own.seconds = time.perf_counter() - began
+        self.table_error = pool.table_error
         bar.close()
 
     def _finish(self) -> list[Summary]:

@@ -1,0 +1,55 @@
+"""How a run's files name its methods."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mmdecode.core.base import MethodBase
+from mmdecode.core.method import Drafter, Dropper, Guide, Method
+from mmdecode.core.notation import outline
+from mmdecode.errors import require
+from mmdecode.jobs.manifest import NO_KEY
+
+
+def own_hook(method: Method, name: str) -> Any:
+    """A plug-in's own `key` or `controls`, if it has one. One from before those hooks may use the name otherwise."""
+    hook = getattr(method, name)
+    if not inspect.ismethod(hook) or hook.__func__ is getattr(MethodBase, name):
+        return None
+    try:
+        inspect.signature(hook).bind()
+    except TypeError:
+        return None
+    return hook
+
+
+def stored_key(method: Method) -> str:
+    """The method's key, which always starts with its outline; or its outline and `NO_KEY`."""
+    hook, start = own_hook(method, "key"), outline(method)
+    key = hook() if hook else MethodBase.key(method)
+    require(key is None or isinstance(key, str), f"{method.name}.key() must return text or None, not {key!r}.")
+    if key is None:
+        return start + NO_KEY
+    # A plug-in's own key need not repeat the class and the plain settings, and its controls differ in just those.
+    return key if hook is None or key.startswith(f"{start}#") else f"{start}#{key}"
+
+
+def only_drafts(method: Method) -> bool:
+    """Whether the answers are the same with and without it."""
+    hooks = all(getattr(type(method), name) is getattr(Method, name) for name in ("prepare", "search"))
+    return hooks and isinstance(method, Drafter) and not isinstance(method, Guide | Dropper)
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """A set of methods, as a manifest has it."""
+
+    keys: list[str]
+    outlines: list[str]  # all that version 0.1 recorded
+
+    @classmethod
+    def of(cls, methods: Sequence[Method]) -> "Recorded":
+        """Another drafter, or one that has learnt more, gives the same answers. So its outline is enough."""
+        keys = [outline(method) if only_drafts(method) else stored_key(method) for method in methods]
+        return cls(keys, [*map(outline, methods)])
