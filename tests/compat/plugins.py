@@ -3,6 +3,8 @@
 Each notes in `seen` what its hooks were handed, and those notes are frozen along with the tokens.
 """
 
+# The sorter takes module paths that are no longer files for those of another package.
+# isort: skip_file
 from dataclasses import dataclass, field, replace
 from functools import partial
 from unittest import mock
