@@ -8,6 +8,7 @@ token that is not spent in the encoder and its projector, so it includes the cho
 
 import argparse
 import statistics
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,8 +19,12 @@ from benchmarks.timing import interleave, machine, now, ratio
 from mmdecode.adapters import adapt
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.specs import resolve
+from mmdecode.core.method import Method
+from mmdecode.core.params import SamplingParams
 from mmdecode.core.prompt import Prompt, Visual
-from mmdecode.core.request import Request, Stats
+from mmdecode.core.request import Request
+from mmdecode.core.results import Stats
+from mmdecode.engine.config import EngineConfig
 from mmdecode.engine.engine import Engine
 
 DROPPERS = ("FastV", "PyramidDrop", "MustDrop", "DivPrune", "VisionZip", "ZipVL")
@@ -41,15 +46,15 @@ def llava(width: int) -> Any:
     return model.eval()
 
 
-def first_token(engine: Engine, prompt: Prompt) -> tuple[float, Stats]:
+def first_token(engine: Engine, methods: Sequence[Method], prompt: Prompt) -> tuple[float, Stats]:
     """The seconds spent in the encoder and the projector, and the request's statistics."""
     inner, marks = VisionAdapter.of(engine.adapter).model.model, []
     with (
         inner.vision_tower.register_forward_pre_hook(lambda *_: marks.append(now())),
         inner.multi_modal_projector.register_forward_hook(lambda *_: marks.append(now())),
     ):
-        (row,) = engine.run([Request(prompt, 1)])
-    return marks[1] - marks[0], row.stats
+        (output,) = engine.run([Request(prompt, SamplingParams(1, seed=0), methods)])
+    return marks[1] - marks[0], output.stats
 
 
 @torch.no_grad()
@@ -66,7 +71,10 @@ def main() -> None:
     ids = torch.randint(3, 32000, (_BEFORE + _AFTER,)).tolist()
     ids[_BEFORE:_BEFORE] = [_IMAGE_TOKEN] * 576
     prompts = [Prompt(tuple(ids), (Visual(torch.randn(3, 336, 336), 576),)) for _ in range(given.repeats + 1)]
-    contenders = {name: partial(first_token, Engine(adapter, own, runtime=runtime)) for name, own in methods.items()}
+    engine = Engine(
+        adapter, EngineConfig(encoder_cache_bytes=0, prefix_cache_bytes=0, detokenize=False, runtime=runtime)
+    )
+    contenders = {name: partial(first_token, engine, own) for name, own in methods.items()}
     runs = interleave(contenders, prompts[1:], warm_up=prompts[:1])
     firsts = {name: [seconds for seconds, _ in own] for name, own in runs.items()}
     prefills = {name: [seconds - encoder for seconds, (encoder, _) in own] for name, own in runs.items()}

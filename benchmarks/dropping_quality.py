@@ -22,11 +22,12 @@ from tqdm import tqdm
 import mmdecode as mm
 from benchmarks import small_text
 from mmdecode.adapters.features import Features
-from mmdecode.api.vlm import VLM, InputProcessor
+from mmdecode.api.call import Call
+from mmdecode.api.vlm import VLM
 from mmdecode.core import noise
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.prompt import Prompt, Visual, digest
-from mmdecode.core.request import RequestState
+from mmdecode.core.state import RequestState
 from mmdecode.dropping.survey import Survey
 from mmdecode.scoring.yesno import person
 from mmdecode.utils.images import open_image
@@ -99,8 +100,8 @@ def pope(coco: Path) -> dict[Path, list[dict[str, Any]]]:
 
 class Bench:
     def __init__(self, vlm: VLM, memory: EncoderCache, names: Sequence[str]) -> None:
-        self.askings = {name: InputProcessor(vlm, memory=memory, **CONTENDERS[name]) for name in names}
-        self.small = InputProcessor(vlm, max_side=512)
+        self.askings = {name: Call(vlm.adapter, memory=memory, **CONTENDERS[name]) for name in names}
+        self.small = Call(vlm.adapter, max_side=512)
 
     def _prompts(self, image: Image.Image, questions: Sequence[str]) -> dict[int | None, list[Prompt]]:
         """Per `max_side`. The image is prepared at full size once, and each question is put behind it."""
@@ -120,9 +121,11 @@ class Bench:
         for name, asking in self.askings.items():
             if tokens > 1 or name not in IN_CACHE:
                 own = enumerate(replace(p, ids=p.ids + asking.adapter.tokenize(lead)) for p in prompts[asking.max_side])
-                requests = [replace(asking.request(prompt, seed, tag=at), max_new_tokens=tokens) for at, prompt in own]
-                rows = sorted(asking.engine.run(requests), key=lambda row: row.request.tag)
-                answers[name] = [asking.answer(row).text for row in rows]
+                requests = [asking.request(prompt, seed, tag=at) for at, prompt in own]
+                requests = [replace(each, params=replace(each.params, max_new_tokens=tokens)) for each in requests]
+                outputs = sorted(asking.run(requests), key=lambda output: output.tag)
+                answers[name] = [output.text for output in outputs]
+                asking.engine.executor.prefix_cache.clear()
         return answers
 
     def objects(self, photo: Path, lines: Sequence[dict[str, Any]], seed: int) -> dict[str, Any]:

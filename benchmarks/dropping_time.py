@@ -8,7 +8,6 @@ timed on encoded tiles, and the encoder's time from the same round is added. Rou
 
 import argparse
 import json
-from collections.abc import Hashable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from benchmarks.dropping_quality import CONTENDERS, DROPPERS, ONE_WORD, PLAIN, p
 from benchmarks.timing import interleave, machine
 from mmdecode.api.vlm import VLM
 from mmdecode.core.encoder_cache import EncoderCache
-from mmdecode.runner.prefill import Filled
 from mmdecode.utils.images import open_image
 
 STOCK = "Stock generate"
@@ -28,12 +26,6 @@ STOCK = "Stock generate"
 _QUESTION = "Is there a person in the image?" + ONE_WORD
 _READ_ENCODER = ("VisionZip", "MustDrop")
 _TOKENS = 24
-
-
-class TilesOnly(EncoderCache):
-    def put(self, key: Hashable, value: object) -> None:
-        if not isinstance(value, Filled):
-            super().put(key, value)
 
 
 def stock(vlm: VLM, photo: Path, **options: Any) -> None:
@@ -50,7 +42,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="each on another photo of 13 tiles")
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
-    vlm, memory, path = mm.load(), TilesOnly(), given.folder / "times.jsonl"
+    vlm, memory, path = mm.load(), EncoderCache(), given.folder / "times.jsonl"
     path.touch()
     photos = [photo for photo in pope(given.data / "coco") if Image.open(photo).size == (640, 480)]
 

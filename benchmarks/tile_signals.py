@@ -22,14 +22,13 @@ from tqdm import tqdm
 import mmdecode as mm
 from benchmarks import small_text
 from mmdecode.adapters.features import grid
-from mmdecode.api.vlm import InputProcessor
-from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.api.call import Call
 from mmdecode.core.method import Dropper
+from mmdecode.core.state import Segment
 from mmdecode.dropping.budget import portion
 from mmdecode.dropping.survey import survey
 from mmdecode.dropping.tiledrop import lost_detail
 from mmdecode.dropping.tokens import top
-from mmdecode.runner.prefill import Segment
 from mmdecode.utils.images import open_image
 
 _SMALL = 0.02  # of the image's area
@@ -93,7 +92,7 @@ def main() -> None:
     parser.add_argument("--photos", type=int, default=24)
     given = parser.parse_args()
     listener, scores = Listener(), defaultdict(lambda: defaultdict(list))
-    asking = InputProcessor(mm.load(), [listener], memory=EncoderCache(), max_new_tokens=1)
+    asking = Call(mm.load().adapter, methods=[listener], max_new_tokens=1)
     for kind, image, targets in tqdm(cases(given.data / "coco", given.photos), total=2 * given.photos):
         visual = asking.prompt(image, "").images[0]
         tiling, covered = asking.adapter.tiling(visual), defaultdict(list)
@@ -101,7 +100,7 @@ def main() -> None:
         count = portion(mm.TileDrop().keep, len(tiles) + 1) - 1
         for question, boxes in targets.items():
             overview = asking.adapter.with_tiles(asking.prompt(image, question), 0, [])
-            list(asking.engine.run([asking.request(overview, 0)]))
+            list(asking.run([asking.request(overview, 0)]))
             for name, weights in (("encoder attention", listener.encoder), ("question's attention", listener.decoder)):
                 signals[name] = F.adaptive_avg_pool2d(weights.view(1, round(len(weights) ** 0.5), -1), tiling).flatten()
             covered["chance"].append(count / len(tiles))

@@ -49,3 +49,11 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> MMDecodeError:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise MMDecodeError(message)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Only CUDA's allocator has an exception of its own."""
+    if not isinstance(error, RuntimeError):
+        return isinstance(error, MemoryError)
+    phrases = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+    return type(error).__name__ == "OutOfMemoryError" or any(phrase in str(error) for phrase in phrases)

@@ -79,8 +79,8 @@ def test_the_manuals_draft_table_opens(tmp_path):
     assert table.followers((504, 2443)) == {2744: 3.5, 19000: 1}
 
 
-@pytest.mark.parametrize("name", ["caption", "drop_in"])
+@pytest.mark.parametrize("name", ["caption", "drop_in", "look_at_the_image", "check_each_sentence"])
 def test_examples(name, workplace, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, "cat.jpg"])
-    runpy.run_path(str(REPOSITORY / "examples" / f"{name}.py"))
+    runpy.run_path(str(REPOSITORY / "examples" / f"{name}.py"), run_name="__main__")
     assert len(capsys.readouterr().out.strip()) > 5

@@ -11,7 +11,7 @@ import torch
 
 import mmdecode as mm
 from mmdecode.runner.kernels import linears, native
-from mmdecode.runner.kv_cache import Cache
+from mmdecode.runner.kv_cache import KVCache
 from tests.conftest import REPOSITORY
 from tests.support import slow, tiny
 
@@ -89,8 +89,8 @@ def test_an_interruption_anywhere_is_followed_by_a_correct_call(runtime, tmp_pat
 
 
 def test_an_abandoned_stream_frees_its_cache_and_blocks_nothing(monkeypatch):
-    vlm, caches, build = tiny.vlm("llava"), weakref.WeakSet(), Cache.__init__
-    monkeypatch.setattr(Cache, "__init__", lambda cache, *given: (build(cache, *given), caches.add(cache))[0])
+    vlm, caches, build = tiny.vlm("llava"), weakref.WeakSet(), KVCache.__init__
+    monkeypatch.setattr(KVCache, "__init__", lambda cache, *given: (build(cache, *given), caches.add(cache))[0])
     options = {"methods": "vcd+ngram", "seed": 0, "max_new_tokens": 30, "eos_token_id": [1]}
     expected, stream = vlm.ask(tiny.picture(0), **options).text, vlm.stream(tiny.picture(0), **options)
     assert expected.startswith(next(stream)) and torch.is_grad_enabled()

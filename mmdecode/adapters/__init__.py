@@ -7,6 +7,7 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any
 
+from mmdecode import compat
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.errors import UnsupportedError
 
@@ -41,14 +42,18 @@ def family(model_type: str) -> type[VisionAdapter]:
 
 def unwrap(model: Any) -> Any:
     """The transformers model inside `torch.compile` and peft wrappers. LoRA layers stay in it."""
-    model = getattr(model, "_orig_mod", model)
+    model = compat.uncompiled(model)
     if hasattr(model, "get_base_model"):
         if model.active_peft_config.is_prompt_learning:
             raise UnsupportedError("peft's prompt and prefix tuning are not supported. LoRA and the like are.")
+        if getattr(model.active_peft_config, "alora_invocation_tokens", None):
+            raise UnsupportedError("peft's activated LoRA is not supported. Use model.generate for it.")
         model = model.get_base_model()
     return model
 
 
 def adapt(model: Any, processor: Any = None) -> VisionAdapter:
+    if isinstance(model, VisionAdapter):
+        return model
     model = unwrap(model)
     return family(getattr(getattr(model, "config", None), "model_type", type(model).__name__))(model, processor)

@@ -1,12 +1,14 @@
 """Gemma 3. The tokens of one image see each other in both directions; most layers have a sliding window."""
 
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from mmdecode.adapters.square import SquareAdapter
 from mmdecode.adapters.tiles import merged_patches
-from mmdecode.core.prompt import Layout, Prompt, Visual
+from mmdecode.core.host import send
+from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt, Visual
 
 
 class Gemma3(SquareAdapter):
@@ -16,6 +18,12 @@ class Gemma3(SquareAdapter):
 
     def arrange(self, layout: Layout, prompt: Prompt) -> Layout:
         return replace(layout, blocks=layout.image + 1)
+
+    def forward_inputs(self, piece: EmbeddedPrompt) -> dict[str, Any]:
+        inputs = super().forward_inputs(piece)
+        if len(piece.layout.visual):
+            inputs["token_type_ids"] = send(piece.layout.blocks.clamp(max=1)[None], self.device)
+        return inputs
 
     def patch_tokens(self, visual: Visual, tokens: int) -> Tensor:
         return merged_patches(1, tokens, self.model.model.multi_modal_projector.kernel_size)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
+from mmdecode import compat
 from mmdecode.adapters.features import Features
 from mmdecode.core.encoder_cache import EncoderCache
-from mmdecode.core.model import Adapter
+from mmdecode.core.model import OwnForward
 from mmdecode.core.prompt import Visual
 from mmdecode.runner.kernels.operators import FastOperators
 from mmdecode.runner.reroute import reroute
@@ -86,7 +86,7 @@ class _Watcher:
         return Glimpse(*(torch.cat([getattr(call, f.name) for call in self.calls[index]]) for f in fields(Glimpse)))
 
 
-class Inspectable(Adapter):
+class Inspectable(OwnForward):
     """The encoder's side of a `VisionAdapter`. A family that gives `patch_tokens` can be inspected."""
 
     model: Any
@@ -148,7 +148,7 @@ class Inspectable(Adapter):
         parts = [part for index in watched for part in blocks[index].children()]
         if hasattr(self.model.config, "vision_feature_layer"):
             # transformers would add these to the twin and to the layers that it shares, and later to those again.
-            maybe_install_capturing_hooks(self.encoder)
+            compat.install_capturing_hooks(self.encoder)
         watcher, twin = _Watcher(), copy.copy(self)
         twin.model = reroute(self.model, [p for p in parts if type(p).__name__.endswith("Attention")], watcher.attend)
         # Hooks on a twin's layers are its own. Each is put first, so transformers' hooks see the rewritten states.

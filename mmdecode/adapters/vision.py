@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import threading
-import warnings
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -15,8 +14,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.functional import to_pil_image, to_tensor
-from transformers import AutoProcessor
+from transformers import AutoProcessor, StopStringCriteria
 
+from mmdecode import compat
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.inspection import Inspectable
 from mmdecode.core.encoder_cache import EncoderCache, recall
@@ -26,9 +26,10 @@ from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt, Visual
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.runner.kernels.operators import FastOperators
 from mmdecode.runner.runtimes import choose_runtime
-from mmdecode.runner.stack import Stack, home, user_hooks
+from mmdecode.runner.stack import Stack, home
 
 _MAX_ASPECT = 200  # past this, processors refuse an image or blow it up to gigabytes
+_LONGEST_STRETCHED = 20_000  # pixels
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -57,7 +58,7 @@ class VisionAdapter(Inspectable):
         self.image_token: int = model.config.image_token_id
         self.placeholders = frozenset({self.image_token})
         self.device = home(self.decoder.get_input_embeddings())
-        self.depth = len(self.decoder.layers)
+        self.depth = min(len(self.decoder.layers), self.decoder.config.num_hidden_layers)
         self.vocabulary = self.decoder.config.vocab_size
         self.context = self.decoder.config.max_position_embeddings
         if processor is not None:
@@ -98,10 +99,23 @@ class VisionAdapter(Inspectable):
         """Set the family's positions and two-way blocks."""
         return layout
 
+    def forward_inputs(self, piece: EmbeddedPrompt) -> dict[str, Any]:
+        """What the model's own forward pass must be told of some tokens whose images are encoded already."""
+        positions = send(piece.layout.positions.T, self.device)  # [axes, T]
+        # A layer may write into its input, and the prompt may be needed again.
+        return {
+            "inputs_embeds": piece.embeds[None].clone(),
+            "position_ids": positions if len(positions) == 1 else positions[:, None],
+        }
+
     def fit(self, image: Image.Image, max_side: int | None) -> tuple[Image.Image, dict[str, Any]]:
         """The image and the processor arguments under which the model sees at most `max_side` pixels a side."""
-        scale = min(1.0, (max_side or max(image.size)) / max(image.size))
-        shortest = -(-round(max(image.size) * scale) // _MAX_ASPECT)
+        longest = min(max_side or math.inf, max(image.size))
+        # Stretching a sliver's short side must not make a huge picture of it.
+        if min(image.size) * _MAX_ASPECT < max(image.size):
+            longest = min(longest, max(_LONGEST_STRETCHED, min(image.size) * _MAX_ASPECT))
+        scale = longest / max(image.size)
+        shortest = -(-round(longest) // _MAX_ASPECT)
         size = (max(round(image.width * scale), shortest), max(round(image.height * scale), shortest))
         return image if size == image.size else image.resize(size, Image.Resampling.BICUBIC), {}
 
@@ -142,13 +156,28 @@ class VisionAdapter(Inspectable):
     # The engine's side.
 
     def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
-        outer: set[nn.Module] = {self.model, self.model.base_model, self.decoder}
-        if any(map(user_hooks, outer)):
-            warnings.warn(
-                "mmdecode calls the decoder's layers directly: hooks on the whole model or decoder do not run.",
-                stacklevel=2,
-            )
         return choose_runtime(Stack.of(self.decoder, self.generator.get_output_embeddings()), name, compile)
+
+    def forward(self, piece: EmbeddedPrompt, cache: Any, seen: int, hidden_states: bool) -> Any:
+        return self.generator(
+            **self.forward_inputs(piece),
+            **{compat.CACHE_KEYWORD: cache},
+            attention_mask=torch.ones(1, seen + len(piece), dtype=torch.long, device=self.device),
+            use_cache=True,
+            logits_to_keep=1,
+            output_hidden_states=hidden_states,
+        )
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return self.text(tokens)
+
+    def default_end_tokens(self) -> frozenset[int]:
+        ends = self.generator.generation_config.eos_token_id
+        return frozenset(() if ends is None else torch.as_tensor(ends).flatten().tolist())
+
+    def stop_criterion(self, strings: Sequence[str]) -> Callable[..., Any]:
+        with self.processing:
+            return StopStringCriteria(self.processor.tokenizer, list(strings))
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         embeds: Tensor = self.decoder.get_input_embeddings()(tokens[None])[0]
@@ -251,11 +280,14 @@ class VisionAdapter(Inspectable):
                 **options,
             )
 
+    def check_text(self, messages: Messages) -> None:
+        texts = [part["text"] for message in messages for part in message["content"] if part["type"] == "text"]
+        if spelt := [marker for marker in self.markers if any(marker in text for text in texts)]:
+            raise MMDecodeError(f"The prompt contains the placeholder {spelt[0]}. Remove it: it is added for you.")
+
     def chat(self, messages: Messages, images: Sequence[Image.Image], max_side: int | None = None) -> Prompt:
         """A conversation in transformers' format, with one `{"type": "image"}` part per image."""
-        texts = [part["text"] for message in messages for part in message["content"] if part["type"] == "text"]
-        for marker in (marker for marker in self.markers if any(marker in text for text in texts)):
-            raise MMDecodeError(f"The prompt contains the placeholder {marker}. Remove it: it is added for you.")
+        self.check_text(messages)
         require(len(images) <= self.most_images, f"This model takes {self.most_images} image, not {len(images)}.")
         fitted = [self.fit(image, max_side) for image in images]
         sources, options = [image for image, _ in fitted], fitted[0][1] if fitted else {}

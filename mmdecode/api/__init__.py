@@ -1,26 +1,89 @@
-"""The public functions, and the base classes for methods and generators of your own."""
+"""The public functions, the engine, and the types for methods, adapters and generators of your own."""
 
 from mmdecode.adapters.generators.base import TokenGenerator
+from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.api.answer import Answer, Stream
+from mmdecode.api.chat import Chat
 from mmdecode.api.drawing import Picture
 from mmdecode.api.dropin import decoder, generate
 from mmdecode.api.loading import load, wrap
 from mmdecode.api.painter import Painter
-from mmdecode.api.vlm import VLM, Answer
-from mmdecode.core.method import Guide
-from mmdecode.core.model import Runtime
+from mmdecode.api.vlm import VLM
+from mmdecode.core.context import MethodContext
+from mmdecode.core.contrast import contrast, plausible
+from mmdecode.core.controls import Ablation, CutOff, Sharpening
+from mmdecode.core.drafts import Guess, Proposer, Verification
+from mmdecode.core.method import Accept, Drafter, Dropper, Guard, Guide, Intervention, Method, Rewind, Search
+from mmdecode.core.model import Feature, ForwardContext, Runtime
+from mmdecode.core.outputs import RequestOutput
+from mmdecode.core.params import SamplingParams
+from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt, Visual
+from mmdecode.core.request import Request
+from mmdecode.core.results import Choice, Stats
+from mmdecode.core.scores import Evidence, Pick, Scores
+from mmdecode.core.site import Site
+from mmdecode.core.state import RequestState, Segment
+from mmdecode.core.tree import TRUNK, Tree
+from mmdecode.engine.config import EngineConfig
+from mmdecode.engine.engine import Engine
+from mmdecode.hallucination.wording import side_request
+from mmdecode.search.script import Script
 from mmdecode.utils.pictures import contact_sheet
 
 __all__ = [
+    "TRUNK",
     "VLM",
+    "Ablation",
+    "Accept",
     "Answer",
+    "Chat",
+    "Choice",
+    "CutOff",
+    "Drafter",
+    "Dropper",
+    "EmbeddedPrompt",
+    "Engine",
+    "EngineConfig",
+    "Evidence",
+    "Feature",
+    "ForwardContext",
+    "Guard",
+    "Guess",
     "Guide",
+    "Intervention",
+    "Layout",
+    "Method",
+    "MethodContext",
     "Painter",
+    "Pick",
     "Picture",
+    "Prompt",
+    "Proposer",
+    "Request",
+    "RequestOutput",
+    "RequestState",
+    "Rewind",
     "Runtime",
+    "SamplingParams",
+    "Scores",
+    "Script",
+    "Search",
+    "Segment",
+    "Sharpening",
+    "Site",
+    "Stats",
+    "Stream",
     "TokenGenerator",
+    "Tree",
+    "Verification",
+    "VisionAdapter",
+    "Visual",
     "contact_sheet",
+    "contrast",
     "decoder",
     "generate",
     "load",
+    "plausible",
+    "side_request",
     "wrap",
 ]

@@ -1,68 +1,100 @@
-"""A question or a conversation, as users write it, in the one form that adapters take."""
+"""A conversation that keeps its cache from turn to turn."""
 
-import re
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from PIL.Image import Image
+from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.api.answer import Answer, Stream
+from mmdecode.api.call import Call
+from mmdecode.api.inputs import InputProcessor
+from mmdecode.api.messages import Images, conversation
+from mmdecode.api.splicing import PromptSplicer
+from mmdecode.core.noise import Seed, row_seeds
+from mmdecode.core.outputs import RequestOutput
+from mmdecode.core.prompt import digest
+from mmdecode.defaults import DEFAULT_PROMPT
+from mmdecode.engine.config import EngineConfig
+from mmdecode.engine.engine import Engine
+from mmdecode.errors import require
 
-from mmdecode.errors import MMDecodeError, require
-from mmdecode.utils.images import ImageLike, open_image
-
-Images = ImageLike | Sequence[ImageLike] | None
-Question = str | Sequence[Mapping[str, Any]]
-
-# Tokenising takes over 100 bytes per character. This leaves 15 characters for each token of a 128k context.
-MAX_PROMPT_CHARACTERS = 2_000_000
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_FORM = "A prompt is a string, or a list of messages such as {'role': 'user', 'content': 'What is this?'}."
+_ENGINE_OPTIONS = ("draft", "batch_size", "memory", "runtime", "compile")
+# A conversation's own keys and values are kept whatever their size. Each turn's replace the last one's.
+_CONFIG = EngineConfig(isolate_errors=False, prefix_cache_bytes=2**62, prefix_cache_entries=8)
 
 
-def conversation(images: Images, prompt: Question, system: str | None) -> tuple[list[dict[str, Any]], list[Image]]:
-    """The messages, with bare image parts, and the opened images in order.
+class Chat:
+    """A conversation, made by `VLM.chat`. An image is encoded once, and each turn computes only its own tokens.
 
-    `images` fill the image parts that name no image. If there are none, they lead the first user message.
+    A turn gives what `VLM.ask` would give for all the messages so far, with the same seed. It is for one thread, and
+    for a model that is not changed meanwhile.
     """
-    loose: list[Any] = [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    require(isinstance(turns, Sequence) and turns, _FORM)
-    messages = [_message(turn) for turn in ([{"role": "system", "content": system}] if system else []) + list(turns)]
-    _check_text([part["text"] for message in messages for part in message["content"] if part["type"] == "text"])
-    require(any(message["role"] == "user" for message in messages), "The conversation has no user message.")
 
-    def parts() -> list[dict[str, Any]]:
-        return [part for message in messages for part in message["content"] if part["type"] == "image"]
+    def __init__(self, adapter: VisionAdapter, seed: Seed, options: Mapping[str, Any]) -> None:
+        self._call = Call(adapter, True, _CONFIG, **options)
+        self.seed = row_seeds(seed, 1)[0]
+        self.messages: list[dict[str, Any]] = []  # so far, in the form that `VLM.ask` takes
+        self._options = {name: value for name, value in options.items() if name not in _ENGINE_OPTIONS}
+        self._turn: weakref.ref[Stream] | None = None
+        assert self._call.engine.memory is not None
+        self._splicer = PromptSplicer(adapter, self._call.engine.memory)
 
-    if all("image" in part for part in parts()):
-        first = next(message for message in messages if message["role"] == "user")
-        first["content"][:0] = [{"type": "image"} for _ in loose]
-    empty = sum("image" not in part for part in parts())
-    require(empty == len(loose), f"The conversation has {empty} empty image parts, and {len(loose)} images were given.")
-    return messages, [open_image(part.pop("image") if "image" in part else loose.pop(0)) for part in parts()]
+    def ask(self, image: Images = None, prompt: str = DEFAULT_PROMPT, *, seed: Seed = None, **options: Any) -> Answer:
+        """The next turn, with new images or none. Options given here hold for this turn alone."""
+        stream = self.stream(image, prompt, seed=seed, **options)
+        for _ in stream:
+            pass
+        assert stream.answer is not None
+        return stream.answer
 
+    def stream(
+        self, image: Images = None, prompt: str = DEFAULT_PROMPT, *, seed: Seed = None, **options: Any
+    ) -> Stream:
+        """`ask`, in pieces of text. A turn that fails or is not read to its end is left out of the conversation."""
+        created = time.perf_counter()
+        require(isinstance(prompt, str), "A turn's prompt is a string. To change the history, edit `chat.messages`.")
+        inputs = self._inputs(options)
+        question = self._question(image, prompt)
+        messages, images = conversation(None, [*self.messages, question], inputs.system)
+        key = (inputs.max_side, *(digest(own.size, memoryview(own.tobytes())) for own in images))
+        made = self._splicer.prompt(messages, key, partial(inputs.adapter.chat, messages, images, inputs.max_side))
+        # One seed for the distortions of all turns, or a guide's branches would never be found in the cache.
+        own_seed = self.seed if seed is None else row_seeds(seed, 1)[0]
+        request = inputs.request(made, own_seed, image_seed=self.seed, created=created)
 
-def _check_text(texts: Sequence[str]) -> None:
-    length = sum(map(len, texts))
-    require(
-        length <= MAX_PROMPT_CHARACTERS,
-        f"The prompt has {length:,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}. Shorten it.",
-    )
-    require(not any(map(_SURROGATE.search, texts)), "The prompt is not valid Unicode.")
+        def finish(output: RequestOutput) -> Answer:
+            answer = inputs.answer(output)
+            self.messages += [question, {"role": "assistant", "content": answer.text}]
+            return answer
 
+        stream = Stream(self._engine().steps([request]), finish)
+        self._turn = weakref.ref(stream)
+        return stream
 
-def _message(turn: Any) -> dict[str, Any]:
-    require(isinstance(turn, Mapping) and "role" in turn and "content" in turn, _FORM)
-    content = turn["content"]
-    return {"role": turn["role"], "content": [*map(_part, content if isinstance(content, list | tuple) else [content])]}
+    def _inputs(self, options: Mapping[str, Any]) -> InputProcessor:
+        if not options:
+            return self._call
+        for name in _ENGINE_OPTIONS:
+            require(name not in options, f"{name} holds for a whole conversation. Give it to vlm.chat.")
+        merged = {**self._options, "methods": self._call.methods, **options}
+        return InputProcessor(self._call.adapter, merged.pop("methods"), **merged)
 
+    def _question(self, image: Images, prompt: str) -> dict[str, Any]:
+        """The images are copied, so that the caller may go on to change or close their own."""
+        (message,), images = conversation(image, prompt, None)
+        for part, opened in zip(message["content"], images, strict=False):
+            part["image"] = opened.copy()
+        return message
 
-def _part(part: Any) -> dict[str, Any]:
-    kind = part.get("type") if isinstance(part, Mapping) else None
-    text = part.get("text") if kind == "text" else part
-    if isinstance(text, str):
-        return {"type": "text", "text": text}
-    if kind == "image":
-        key = next((key for key in ("image", "path", "url") if key in part), None)
-        return {"type": "image"} if key is None else {"type": "image", "image": part[key]}
-    raise MMDecodeError(f"A message holds text and image parts, not {kind or type(part).__name__!r}.")
+    def _engine(self) -> Engine:
+        """With no turn in flight. After an error or Ctrl-C it is a new one, which keeps only the encoded images."""
+        if self._turn is not None and (unfinished := self._turn()) is not None:
+            unfinished.close()
+        engine = self._call.engine
+        if engine.is_broken:
+            self._call.engine = Engine(engine.adapter, engine.config, memory=engine.memory)
+        return self._call.engine

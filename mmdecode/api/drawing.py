@@ -9,23 +9,27 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
-from transformers import generation
 
 from mmdecode.adapters.generators.base import Condition, Generator, MaskedGenerator, Size, TokenGenerator
 from mmdecode.adapters.generators.denoiser import TIMESTEPS
+from mmdecode.api.call import ONE_CALL, one_call
+from mmdecode.api.drafting import check_draft, default_drafter
 from mmdecode.api.specs import Methods, resolve, spec
 from mmdecode.core.host import send
 from mmdecode.core.method import Method
-from mmdecode.core.processors import HFProcessors
-from mmdecode.core.request import Request, Stats
+from mmdecode.core.params import SamplingParams
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import Request
+from mmdecode.core.results import Stats
 from mmdecode.engine.engine import Engine
 from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
 from mmdecode.image_ar.guidance import CFG, Framing
@@ -80,7 +84,10 @@ class Drawing(ABC):
         size: int | str | Size | None = None,
         batch_size: int = 4,
         compile: bool = False,
+        draft: bool | str = False,
     ) -> None:
+        check_draft(draft)
+        self.draft = draft
         given = resolve(methods)
         guides = [method for method in given if isinstance(method, CFG)]
         require(
@@ -109,7 +116,8 @@ class Drawing(ABC):
         kind: Any = _Masked if isinstance(generator, MaskedGenerator) else _Causal
         options = {name: value for name, value in options.items() if value is not None}
         known = {*_options(Drawing), *_options(kind)}
-        for name in options.keys() - known:
+        if strange := options.keys() - known:
+            name = min(strange)
             if name in [*_options(_Masked), *_options(_Causal)]:
                 raise UnsupportedError(f"{name} does not apply to {type(generator).__name__}. Leave it out.")
             raise unknown("option", name, {*known, "seed", "progress"})
@@ -153,16 +161,19 @@ class _Causal(Drawing):
         self.settings |= {"top_k": top_k, "top_p": top_p}
         self.generator, self.frame = generator, generator.frame(self.size)
         self.length = self.frame.length
-        warpers = [
-            *([generation.TemperatureLogitsWarper(self.temperature)] if self.temperature not in (0, 1) else ()),
-            *([generation.TopKLogitsWarper(top_k)] if 0 < top_k < generator.vocabulary else ()),
-            *([generation.TopPLogitsWarper(top_p)] if top_p < 1 else ()),
-        ]
-        self.rules = HFProcessors(processors=warpers if self.temperature else ())
-        methods: list[Method] = [*([self.guidance] if self.guidance.scale != 1 else ()), *self.methods]
-        if len(self.frame.codes) < generator.vocabulary:
-            methods.append(Framing(self.frame, generator))
-        self.engine = Engine(generator, methods, batch_size=self.batch_size, runtime=runtime, compile=self.compile)
+        self.params = SamplingParams(self.length)
+        if self.temperature:
+            cut_off = top_k if top_k < generator.vocabulary else 0
+            self.params = SamplingParams(self.length, self.temperature, cut_off, top_p)
+
+        config = replace(ONE_CALL, max_requests=self.batch_size, runtime=runtime, compile=self.compile)
+        self.engine = Engine(generator, one_call(self.methods, several=False, base=config))
+        drafter = default_drafter(self.engine, self.methods, 1, self.draft)
+        self.settings["methods"] += map(spec, drafter)
+        guidance = [self.guidance] if self.guidance.scale != 1 else []
+        framing = [Framing(self.frame, generator)] if len(self.frame.codes) < generator.vocabulary else []
+        self.all_methods: list[Method] = [*guidance, *self.methods, *drafter, *framing]
+        self.engine.check(Request(Prompt((0,)), self.params, self.all_methods))
 
     @torch.no_grad()
     def run(
@@ -171,18 +182,15 @@ class _Causal(Drawing):
         generator, frame = self.generator, self.frame
         prompts = {condition: generator.prompt(condition, frame) for condition in conditions}
         requests = (
-            Request(prompts[condition], self.length, seed, self.temperature > 0, rules=self.rules, tag=index)
+            Request(prompts[condition], replace(self.params, seed=seed), self.all_methods, tag=index)
             for index, (condition, seed) in enumerate(zip(conditions, seeds, strict=True))
         )
-        shown = [0] * len(seeds)
-        for rows in self.engine.passes(requests):
-            for row in rows:
-                index = row.request.tag
-                progress(len(row.tokens) - shown[index])
-                shown[index] = len(row.tokens)
-                if row.finished:
-                    paint = partial(generator.paint, send(row.tokens, generator.device), frame)
-                    yield index, self._picture(paint, row.tokens, row.stats, seeds[index], conditions[index])
+        for output in chain.from_iterable(self.engine.steps(requests)):
+            progress(len(output.new_tokens))
+            if output.finished:
+                index = output.tag
+                paint = partial(generator.paint, send(output.tokens, generator.device), frame)
+                yield index, self._picture(paint, output.tokens, output.stats, seeds[index], conditions[index])
 
 
 class _Masked(Drawing):

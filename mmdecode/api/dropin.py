@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,16 +13,21 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
 
+from mmdecode import compat
 from mmdecode.adapters import adapt, families
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.api.setup import HFGenerationSetup, beam_width, refuse
+from mmdecode.api.call import one_call
+from mmdecode.api.setup import HFGenerationSetup, refuse
 from mmdecode.api.specs import Methods, resolve
-from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.method import Method
 from mmdecode.core.noise import Seed, row_seeds
-from mmdecode.core.request import RequestState
+from mmdecode.core.outputs import RequestOutput
+from mmdecode.core.processors import is_pure
+from mmdecode.core.request import Request
+from mmdecode.core.state import RequestState
 from mmdecode.engine.engine import Engine
-from mmdecode.errors import UnsupportedError, require, unknown
+from mmdecode.engine.methods import beam_width, check_methods
+from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
 
 
 def generate(
@@ -41,19 +48,19 @@ def generate(
     images, and is otherwise loaded by the model's name. With `return_dict_in_generate`, the result also has
     `stats` and `seeds`, one per request.
     """
-    call = _Call(resolve(methods), seed, streamer, runtime, compile)
-    adapter = adapt(model, processor)
-    refuse(options)
-    ids, mask = options.pop("input_ids", inputs), options.pop("attention_mask", None)
-    require(
-        isinstance(ids, Tensor) and ids.ndim == 2, "input_ids must be a tensor [batch, length], as the processor gives."
-    )
-    require(mask is None or mask.shape == ids.shape, "attention_mask must have the shape of input_ids.")
-    images = {name: options.pop(name) for name in (*adapter.inputs, *_IMPLIED) if name in options}
-    setup = HFGenerationSetup.make(adapter, ids, mask, call.methods, options)
-    if streamer is not None:
-        streamer.put(setup.ids.cpu())
-    return call.run(adapter, setup, images)
+    with _ending(streamer):
+        call = _Call(resolve(methods), seed, streamer, runtime, compile)
+        adapter = adapt(model, processor)
+        refuse(options)
+        ids, mask = options.pop("input_ids", inputs), options.pop("attention_mask", None)
+        is_batch = isinstance(ids, Tensor) and ids.ndim == 2
+        require(is_batch, "input_ids must be a tensor [batch, length], as the processor gives.")
+        require(mask is None or mask.shape == ids.shape, "attention_mask must have the shape of input_ids.")
+        images = {name: options.pop(name) for name in (*adapter.inputs, *_IMPLIED) if name in options}
+        # The processors are built where the ids are, and must be where the scores will be.
+        mask = None if mask is None else mask.to(adapter.device)
+        setup = HFGenerationSetup.make(adapter, ids.to(adapter.device), mask, call.methods, options)
+        return call.run(adapter, setup, images, ids.device)
 
 
 def decoder(
@@ -72,9 +79,14 @@ def decoder(
     transformers withholds the streamer and the tokenizer from a custom loop, so `streamer` and `stop_strings`
     are given here. Other generation options go to `model.generate` as usual.
     """
-    listed = [method for item in (*methods, options.pop("methods", None)) for method in resolve(item)]
-    for name in options:
-        raise unknown("mm.decoder option", name, set(inspect.signature(decoder).parameters) - {"options"})
+    try:
+        listed = [method for item in (*methods, options.pop("methods", None)) for method in resolve(item)]
+        if options:
+            raise unknown("mm.decoder option", min(options), set(inspect.signature(decoder).parameters) - {"options"})
+    except MMDecodeError:
+        if streamer is not None:
+            streamer.end()
+        raise
     call = _Call(listed, seed, streamer, runtime, compile)
 
     def decode(
@@ -85,28 +97,67 @@ def decoder(
         generation_config: Any,
         **rest: Any,
     ) -> Any:
-        own_cache = getattr(rest.get("cache"), "_is_user_defined", False)
-        encoded = rest.get("mm_encoder_outputs") or None
-        refuse({**rest, "cache": own_cache, "position_ids": None, "mm_encoder_outputs": encoded})
-        adapter = adapt(model, processor)
-        setup = HFGenerationSetup(
-            input_ids, rest.get("attention_mask"), logits_processor, stopping_criteria, generation_config
-        )
-        setup.stop_at(stop_strings, tokenizer, adapter)
-        if streamer is not None:
-            streamer.put(input_ids.cpu())
-        return replace(call, seed=rest.get("seed", seed)).run(adapter, setup, rest)
+        with _ending(streamer):
+            _refuse_forward_arguments(model, input_ids, rest, known=names)
+            adapter = adapt(model, processor)
+            ids, mask = input_ids.to(adapter.device), rest.get("attention_mask")
+            setup = HFGenerationSetup(ids, mask, logits_processor, stopping_criteria, generation_config)
+            require(
+                input_ids.device == adapter.device or all(map(is_pure, logits_processor)),
+                f"transformers has built its logits processors on {input_ids.device}, where the inputs are. "
+                f"Move the inputs to {adapter.device}, or use mm.generate.",
+            )
+            setup.stop_at(stop_strings, tokenizer, adapter)
+            return replace(call, seed=rest.get("seed", seed)).run(adapter, setup, rest, input_ids.device)
 
     # transformers hands over untouched whatever the signature names. Otherwise it would encode the images
     # itself and discard their pixels.
     *fixed, rest = inspect.signature(decode).parameters.values()
     names = {"seed", "pixel_values_videos", *_IMPLIED, *(name for kind in families().values() for name in kind.inputs)}
-    named = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in sorted(names)]
+    named = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+        for name in sorted({*names, *_ENCODER_OPTIONS})
+    ]
     decode.__signature__ = inspect.Signature([*fixed, *named, rest])  # type: ignore[attr-defined]
     return decode
 
 
 _IMPLIED = ("mm_token_type_ids", "token_type_ids")  # say nothing that the placeholders do not
+# transformers would hand these to the vision encoder, or else drop them before the loop could refuse them.
+_ENCODER_OPTIONS = (
+    "vision_feature_layer",
+    "vision_feature_select_strategy",
+    "vision_aspect_ratio",
+    "interpolate_pos_encoding",
+)
+_ADDED_BY_GENERATE = ("attention_mask", "use_cache", "logits_to_keep")
+
+
+@contextmanager
+def _ending(streamer: Any) -> Iterator[None]:
+    """A streamer is ended after an error too, or its reader would wait for ever."""
+    try:
+        yield
+    finally:
+        if streamer is not None:
+            streamer.end()
+
+
+def _refuse_forward_arguments(model: Any, ids: Tensor, arguments: Mapping[str, Any], known: Collection[str]) -> None:
+    """What `generate` would have passed on to the model's forward pass must not be dropped."""
+    own = dict(arguments)
+    own[compat.CACHE_KEYWORD] = compat.is_callers_cache(own.get(compat.CACHE_KEYWORD))
+    own["mm_encoder_outputs"] = own.get("mm_encoder_outputs") or None
+    positions = own.get("position_ids")
+    own["position_ids"] = positions is not None and not compat.are_default_positions(model, ids, own, positions)
+    refuse(own)
+    given = {name for name, value in own.items() if value is not None and value is not False}
+    as_configured = {name for name in _ENCODER_OPTIONS if own.get(name) == getattr(model.config, name, None)}
+    if dropped := given - {*known, *_ADDED_BY_GENERATE, *as_configured}:
+        raise UnsupportedError(
+            f"{min(dropped)} is not supported: mmdecode passes no further arguments to the model's forward pass. "
+            "Set it in the model's config if it is there, or use model.generate without mm.decoder."
+        )
 
 
 @dataclass(frozen=True)
@@ -117,16 +168,28 @@ class _Call:
     runtime: str
     compile: bool
 
-    def run(self, adapter: VisionAdapter, setup: HFGenerationSetup, images: Mapping[str, Any]) -> Any:
-        try:
-            return _result(setup, self._decode(adapter, setup, images))
-        finally:
-            if self.streamer is not None:  # also after an error, or its reader would wait for ever
-                self.streamer.end()
+    def run(
+        self, adapter: VisionAdapter, setup: HFGenerationSetup, images: Mapping[str, Any], device: torch.device
+    ) -> Any:
+        """The result is on `device`."""
+        if self.streamer is not None:
+            self.streamer.put(setup.ids.cpu())
+        requests = self._requests(adapter, setup, images)
+        check_methods(self.methods, adapter)
+        # As in stock `generate`, the caller's batch runs whole.
+        config = one_call(self.methods, several=len(requests) > 1)
+        config = replace(
+            config, max_requests=len(requests), cache_bytes=math.inf, runtime=self.runtime, compile=self.compile
+        )
+        rows: dict[int, RequestState] = {}
+        columns = None if self.streamer is None else _Columns(self.streamer, len(requests), setup.pad)
+        for outputs in Engine(adapter, config).steps(requests):
+            rows.update((output.row.request.place, output.row) for output in outputs)
+            if columns is not None:
+                columns.add(outputs)
+        return _result(setup, [rows[place] for place in range(len(requests))], device)
 
-    def _decode(
-        self, adapter: VisionAdapter, setup: HFGenerationSetup, images: Mapping[str, Any]
-    ) -> list[RequestState]:
+    def _requests(self, adapter: VisionAdapter, setup: HFGenerationSetup, images: Mapping[str, Any]) -> list[Request]:
         config, copies = setup.config, setup.copies
         width = beam_width(self.methods, config.num_beams if config.num_beams > 1 else None) or 1
         if width > 1 and self.streamer is not None:
@@ -141,27 +204,28 @@ class _Call:
             seeds = row_seeds(self.seed, len(self.seed))
         else:
             seeds = [seed for first in row_seeds(self.seed, len(prompts)) for seed in row_seeds(first, samples)]
-        requests = setup.requests([prompt for prompt in prompts for _ in range(samples)], seeds)
-        engine = Engine(
-            adapter,
-            self.methods,
-            beams=replace(setup.beams, width=width),
-            batch_size=len(requests),
-            memory=EncoderCache() if len(requests) > 1 else None,
-            runtime=self.runtime,
-            compile=self.compile,
-        )
-        rows: dict[int, RequestState] = {}
-        sent = 0
-        for stepped in engine.passes(requests):
-            rows.update((row.request.place, row) for row in stepped)
-            if self.streamer is not None and len(rows) == len(requests):
-                running = [len(row.tokens) for row in rows.values() if not row.finished]
-                ready = min(running, default=max(len(row.tokens) for row in rows.values()))
-                for column in _padded([row.tokens[sent:ready] for row in rows.values()], setup.pad).T:
-                    self.streamer.put(column)
-                sent = ready
-        return list(rows.values())
+        return setup.requests([prompt for prompt in prompts for _ in range(samples)], seeds, self.methods)
+
+
+class _Columns:
+    """Feeds a streamer one position of the whole batch at a time, once every unfinished row has reached it."""
+
+    def __init__(self, streamer: Any, rows: int, pad: int) -> None:
+        self.streamer = streamer
+        self.pad = pad
+        self.unsent: list[list[int]] = [[] for _ in range(rows)]
+        self.running = set(range(rows))
+
+    def add(self, outputs: Sequence[RequestOutput]) -> None:
+        for output in outputs:
+            place = output.row.request.place
+            self.unsent[place] += output.new_tokens
+            if output.finished:
+                self.running.remove(place)
+        ready = min((len(self.unsent[place]) for place in self.running), default=max(map(len, self.unsent)))
+        for column in _padded([tokens[:ready] for tokens in self.unsent], self.pad).T:
+            self.streamer.put(column)
+        self.unsent = [tokens[ready:] for tokens in self.unsent]
 
 
 def _padded(rows: Sequence[Sequence[int]], fill: int) -> Tensor:
@@ -169,17 +233,16 @@ def _padded(rows: Sequence[Sequence[int]], fill: int) -> Tensor:
     return torch.tensor([[*row, *[fill] * (width - len(row))] for row in rows], dtype=torch.long)
 
 
-def _result(setup: HFGenerationSetup, rows: Sequence[RequestState]) -> Any:
-    config, rules, device = setup.config, rows[0].request.rules, setup.ids.device
+def _result(setup: HFGenerationSetup, rows: Sequence[RequestState], device: torch.device) -> Any:
+    config, rules = setup.config, rows[0].request.rules
     count = config.num_return_sequences if config.num_beams > 1 else 1
     # If a guide left fewer distinct beams than were asked for, the last one is repeated.
     beams = [(row, row.beams[min(rank, len(row.beams) - 1)]) for row in rows if row.beams for rank in range(count)]
-    prompts = rules.prompts.repeat_interleave(len(beams) // len(rows) or 1, 0)
+    prompts = rules.prompts.repeat_interleave(len(beams) // len(rows) or 1, 0).to(device)
     tokens = [list(beam.tokens) for _, beam in beams] or [row.tokens for row in rows]
-    # transformers' beam search pads with the end token when the padding id is 0.
-    fill = (
-        int(config._eos_token_tensor[0]) if beams and not setup.pad and config.eos_token_id is not None else setup.pad
-    )
+    fill = setup.pad
+    if beams and not fill:  # transformers' beam search pads with the end token when the padding id is 0
+        fill = compat.first_end_token(config) or 0
     sequences = torch.cat([prompts, _padded(tokens, fill).to(prompts)], 1)
     if not config.return_dict_in_generate:
         return sequences
@@ -190,7 +253,7 @@ def _result(setup: HFGenerationSetup, rows: Sequence[RequestState]) -> Any:
     }
     output: Any
     if beams:
-        width = rows[0].engine.search.width
+        width = rows[0].request.params.num_beams
         origins = [[row.request.place * width + slot for slot in beam.origins] for row, beam in beams]
         fields["beam_indices"] = _padded(origins, -1).to(device)
         if config.output_scores:
@@ -198,5 +261,6 @@ def _result(setup: HFGenerationSetup, rows: Sequence[RequestState]) -> Any:
         output = GenerateBeamDecoderOnlyOutput(**fields)
     else:
         output = GenerateDecoderOnlyOutput(**fields)
-    output.stats, output.seeds = [row.stats for row in rows], [row.request.seed for row in rows]
+    output.stats = [row.stats for row in rows]
+    output.seeds = [row.request.seed for row in rows]
     return output

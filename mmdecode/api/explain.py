@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from mmdecode.core import noise
-from mmdecode.core.request import Choice, Request
+from mmdecode.core.method import Drafter, Method
+from mmdecode.core.request import Request
+from mmdecode.core.results import Choice
+from mmdecode.engine.detokenizer import Detokenizer
 
 
 @dataclass(frozen=True)
@@ -23,16 +26,22 @@ class ExplainedToken:
     overridden: bool  # whether a guide changed the choice; a repetition penalty or a beam's gamble does not count
 
 
+def walks(methods: Sequence[Method], num_beams: int) -> bool:
+    """Whether the sampler chooses the tokens. A drafter's own search is a kind of it."""
+    others = (method for method in methods if not isinstance(method, Drafter))
+    return num_beams == 1 and all(type(method).search is Method.search for method in others)
+
+
 @dataclass(frozen=True, eq=False)
 class TokenRecorder:
     """A `Request.annotate`. Its notes stay on the device until `explain` reads them all at once."""
 
     request: Request
-    walking: bool  # whether the search draws one token per position, so that its noise can be drawn again
+    walks: bool  # whether the search draws one token per position, so that its noise can be drawn again
 
     def __call__(self, choice: Choice) -> tuple[Tensor, Tensor]:
         rivals = torch.stack([choice.logits, choice.guided])
-        if self.request.sample and self.walking:
+        if self.request.sample and self.walks:
             key = noise.derive(self.request.seed, choice.position)
             rivals = self.request.rules.warp(rivals) + noise.gumbel([key], rivals.shape[1], rivals.device)
         return torch.stack([choice.scores, choice.logits]).softmax(-1)[:, choice.token].clone(), rivals.argmax(-1)
@@ -41,13 +50,15 @@ class TokenRecorder:
 def explain(
     tokens: Sequence[int], notes: Sequence[tuple[Tensor, Tensor]], decode: Callable[[Sequence[int]], str]
 ) -> list[ExplainedToken]:
+    if not tokens:
+        return []
     probabilities, choices = (torch.stack(part).tolist() for part in zip(*notes, strict=True))
-    explained, shown = [], 0
+    explained, detokenizer = [], Detokenizer(decode)
     for at, (token, (final, own), (unguided, guided)) in enumerate(zip(tokens, probabilities, choices, strict=True)):
-        # A token's text depends on those before it, and a split character shows as U+FFFD until it is whole.
-        text = decode(tokens[: at + 1])
-        piece = (text if at + 1 == len(tokens) else text.rstrip("\ufffd"))[shown:]
-        other = piece if unguided == token else decode([*tokens[:at], unguided])[shown:]
-        explained.append(ExplainedToken(token, piece, final, own, unguided, other, unguided not in (token, guided)))
-        shown += len(piece)
+        other = None if unguided == token else detokenizer.peek([unguided])
+        piece = detokenizer.add([token], last=at + 1 == len(tokens))
+        overridden = unguided not in (token, guided)
+        explained.append(
+            ExplainedToken(token, piece, final, own, unguided, piece if other is None else other, overridden)
+        )
     return explained

@@ -124,7 +124,7 @@ def wrap(model: Any, processor: Any = None) -> Any:
     """
     if isinstance(model, Generator | VisionAdapter):
         require(processor is None, "An adapter has its processor already. Give only the adapter.")
-        return Painter(model) if isinstance(model, Generator) else VLM(model.model, model.processor)
+        return Painter(model) if isinstance(model, Generator) else VLM(model)
     kind = getattr(getattr(unwrap(model), "config", None), "model_type", type(model).__name__)
     _check_use(kind, kind in families(), kind in PRETRAINED, None)
     if kind not in PRETRAINED:

@@ -23,6 +23,7 @@ class Painter:
     - `size`: a side in pixels or `(width, height)`, for models that have more than one.
     - `progress`: show a bar on stderr.
     - `top_k`, `top_p`, `runtime`: for discrete tokens. `iterations`, `steps`: for continuous ones.
+    - `draft`: add `Jacobi` for discrete tokens, unless there is a drafter. "auto" does so in float32 only.
     - `batch_size`, `compile`.
     """
 

@@ -6,22 +6,23 @@ transformers itself merges the configs and builds the processors and criteria, s
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, StopStringCriteria
+from transformers import GenerationConfig, StopStringCriteria
 from transformers.generation import EosTokenCriteria, MaxLengthCriteria
 
+from mmdecode import compat
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.method import Method
+from mmdecode.core.params import SamplingParams, check_beams
 from mmdecode.core.processors import HFProcessors
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
+from mmdecode.engine.methods import beam_width
 from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
-from mmdecode.search.beam import BeamSettings
 
 _ARGUMENTS = (
     "generation_config",
@@ -32,6 +33,7 @@ _ARGUMENTS = (
     "negative_prompt_attention_mask",
     "tokenizer",
 )
+_MAX_SEQUENCES = 16_384
 _DRAFTER = "use a drafter such as mm.NGram()"
 _OWN_CACHE = "mmdecode keeps a cache of its own"
 _STOCK = "use model.generate for it"
@@ -60,17 +62,18 @@ def refuse(options: Mapping[str, Any]) -> None:
             raise UnsupportedError(f"{name} is not supported: {advice}.")
 
 
-def beam_width(methods: Sequence[Method], asked: int | None) -> int | None:
-    """The width that the caller or a method asks for."""
-    for method in methods:
-        if method.beam_width is not None:
-            require(
-                asked in (None, method.beam_width),
-                f"{method.name} searches with {method.beam_width} beams, but num_beams is {asked}. "
-                "Leave num_beams out, and set the width on the method.",
-            )
-            return method.beam_width
-    return asked
+def _checked(given: Mapping[str, Any], adapter: VisionAdapter) -> dict[str, Any]:
+    refuse(given)
+    options = {name: value for name, value in given.items() if name in _option_names() or name not in REFUSED}
+    if strange := sorted(options.keys() - _option_names()):
+        raise unknown("option", strange[0], {*_option_names(), *adapter.inputs, "methods", "seed", "max_side"})
+    for name in ("max_new_tokens", "num_beams"):
+        value = options.get(name)
+        require(value is None or (isinstance(value, int) and value > 0), f"{name} must be a whole number above 0.")
+    sequences = options.get("num_return_sequences")
+    too_many = isinstance(sequences, int) and sequences > _MAX_SEQUENCES
+    require(not too_many, f"num_return_sequences must be at most {_MAX_SEQUENCES:,}. For more, use ask_many.")
+    return options
 
 
 @dataclass
@@ -86,6 +89,7 @@ class HFGenerationSetup:
     def __post_init__(self) -> None:
         refuse(vars(self.config))
         require((self.config.num_beam_groups or 1) == 1, f"num_beam_groups is not supported: {_STOCK}.")
+        check_beams(self.config.num_beams)
 
     @classmethod
     def make(
@@ -96,52 +100,30 @@ class HFGenerationSetup:
         methods: Sequence[Method],
         options: Mapping[str, Any],
     ) -> HFGenerationSetup:
-        refuse(options)
-        options = {name: value for name, value in options.items() if name in _option_names() or name not in REFUSED}
-        for name in options.keys() - _option_names():
-            raise unknown("option", name, {*_option_names(), *adapter.inputs, "methods", "seed", "max_side"})
-        for name in ("max_new_tokens", "num_beams"):
-            value = options.get(name)
-            require(value is None or (isinstance(value, int) and value > 0), f"{name} must be a whole number above 0.")
-        options, given = {**adapter.generation_defaults, **options}, options.get("generation_config")
+        options = {**adapter.generation_defaults, **_checked(options, adapter)}
+        config = options.get("generation_config") or adapter.generator.generation_config
         if width := beam_width(methods, options.get("num_beams")):
             options["num_beams"] = width
+        check_beams(options.get("num_beams") or config.num_beams or 1)  # before the rows are repeated so often
         tokenizer = options.pop("tokenizer", None)
         # transformers keeps the tokenizer from a custom loop, so it cannot build this criterion for one.
-        stops = options.get("stop_strings", (given or adapter.generator.generation_config).stop_strings)
+        stops = options.get("stop_strings", config.stop_strings)
         if stops:
             options["stop_strings"] = None
-
-        def capture(
-            model: Any,
-            input_ids: Tensor,
-            logits_processor: Any,
-            stopping_criteria: Any,
-            generation_config: Any,
-            **rest: Any,
-        ) -> HFGenerationSetup:
-            return cls(input_ids, rest.get("attention_mask"), logits_processor, stopping_criteria, generation_config)
-
         try:
-            # Given positions keep Qwen from storing its own on the model.
-            inputs = {"attention_mask": mask, "position_ids": torch.zeros_like(ids)}
-            setup: Any = GenerationMixin.generate(adapter.generator, ids, custom_generate=capture, **inputs, **options)
+            setup = cls(*compat.prepare_generation(adapter.generator, ids, mask, options))
         except MMDecodeError:
             raise
         except (ValueError, TypeError) as error:
             raise MMDecodeError(str(error)) from error
-        result: HFGenerationSetup = setup
-        result.stop_at(stops, tokenizer, adapter)
-        return result
+        setup.stop_at(stops, tokenizer, adapter)
+        return setup
 
     def stop_at(self, strings: str | Sequence[str] | None, tokenizer: Any, adapter: VisionAdapter) -> None:
         if strings:
             listed = [strings] if isinstance(strings, str) else list(strings)
-            self.criteria = [*self.criteria, StopStringCriteria(tokenizer or adapter.processor.tokenizer, listed)]
-
-    @property
-    def beams(self) -> BeamSettings:
-        return BeamSettings(self.config.num_beams, self.config.length_penalty, self.config.early_stopping)
+            criterion = StopStringCriteria(tokenizer, listed) if tokenizer else adapter.stop_criterion(listed)
+            self.criteria = [*self.criteria, criterion]
 
     @property
     def copies(self) -> int:
@@ -150,21 +132,31 @@ class HFGenerationSetup:
 
     @property
     def pad(self) -> int:
-        return 0 if self.config._pad_token_tensor is None else int(self.config._pad_token_tensor)
+        return compat.pad_token(self.config) or 0
 
-    def requests(self, prompts: Sequence[Prompt], seeds: Sequence[int], **fields: Any) -> list[Request]:
+    def requests(self, prompts: Sequence[Prompt], seeds: Sequence[int], methods: Sequence[Method]) -> list[Request]:
         """One request per prompt. For sampling, a prompt is listed once per returned sequence."""
-        config, length = self.config, self.ids.shape[1]
-        # The engine applies these two itself, without reading anything back from the device.
-        limits = [item.max_length for item in self.criteria if type(item) is MaxLengthCriteria]
-        ends = [
-            token for item in self.criteria if type(item) is EosTokenCriteria for token in item.eos_token_id.tolist()
-        ]
-        others = [item for item in self.criteria if type(item) not in (MaxLengthCriteria, EosTokenCriteria)]
+        config = self.config
+        # The engine applies the length and the end tokens itself, without reading anything back from the device.
+        criteria = [item for item in self.criteria if type(item) not in (MaxLengthCriteria, EosTokenCriteria)]
         record = bool(config.return_dict_in_generate and (config.output_scores or config.output_logits))
-        rules = HFProcessors(self.ids[:: config.num_beams], self.processors, others, self.pad, record)
-        most = max(1, min(limits, default=config.max_length) - length)
+        ids = self.ids[:: config.num_beams]
+        processors = HFProcessors(ids, self.processors, criteria, self.pad, record)
+        params = self._params()
         return [
-            Request(prompt, most, seed, bool(config.do_sample), frozenset(ends), rules, place, **fields)
+            Request(prompt, replace(params, seed=seed), methods, processors=processors, place=place)
             for place, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))
         ]
+
+    def _params(self) -> SamplingParams:
+        config = self.config
+        limits = [item.max_length for item in self.criteria if type(item) is MaxLengthCriteria]
+        ends = [item.eos_token_id.tolist() for item in self.criteria if type(item) is EosTokenCriteria]
+        return SamplingParams(
+            max_new_tokens=max(1, min(limits, default=config.max_length) - self.ids.shape[1]),
+            temperature=(config.temperature or 1.0) if config.do_sample else 0.0,
+            num_beams=config.num_beams,
+            length_penalty=config.length_penalty,
+            early_stopping=config.early_stopping,
+            end_tokens=frozenset(token for own in ends for token in own),
+        )

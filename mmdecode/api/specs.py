@@ -12,7 +12,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from mmdecode import dropping, hallucination, image_ar, speculative
 from mmdecode.api.splitting import QUOTED, quote, split_methods, split_settings, unquote
-from mmdecode.core.method import Drafter, Method
+from mmdecode.core.method import Method
 from mmdecode.core.notation import is_plain, settings, show, written
 from mmdecode.errors import MMDecodeError, require, unknown
 
@@ -217,11 +217,3 @@ def _is_safe(text: str, value: object) -> bool:
     """Whether it is read whole, whatever its neighbours are."""
     is_quoted = text == quote(_bare(value))
     return is_quoted or (_splits_back({"key": text}) and not re.search(r"""(?:^|=)\s*['"]""", text))
-
-
-def with_drafter(methods: Sequence[Method], num_beams: int | None) -> list[Method]:
-    """`methods` and `NGram`, unless they have a drafter already or search in a way that takes none."""
-    own_search = any(type(method).search is not Method.search for method in methods)
-    if own_search or (num_beams or 1) > 1 or any(isinstance(method, Drafter) for method in methods):
-        return list(methods)
-    return [*methods, speculative.NGram()]

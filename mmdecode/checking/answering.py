@@ -9,9 +9,9 @@ import torch
 from PIL.Image import Image, Transpose
 from torch import Tensor
 
-from mmdecode.adapters import adapt
 from mmdecode.api import VLM, generate, specs
-from mmdecode.api.chat import conversation
+from mmdecode.api.drafting import takes_drafter
+from mmdecode.api.messages import conversation
 from mmdecode.checking.measure import Contender, Stopwatch
 from mmdecode.checking.report import expect
 from mmdecode.core.method import Drafter, Guide, Method
@@ -34,7 +34,7 @@ def every_method() -> dict[str, Method]:
 
 class Answering:
     def __init__(self, vlm: VLM, image: Image, max_side: int | None, tokens: int, **options: Any) -> None:
-        self.vlm, self.adapter = vlm, adapt(vlm.model, vlm.processor)
+        self.vlm, self.adapter = vlm, vlm.adapter
         self.image, self.max_side, self.options = image, max_side, options
         self.other = image.transpose(Transpose.ROTATE_90).crop((0, 0, image.height, max(1, image.width * 3 // 4)))
         # Every run makes the same number of tokens, whatever it says.
@@ -57,7 +57,7 @@ class Answering:
 
     def ours(self, inputs: Any, methods: Sequence[Method] = (), **options: Any) -> Any:
         given = {**self.common, **self.options, "seed": 0, "return_dict_in_generate": True, **options}
-        return generate(self.vlm.model, **inputs, processor=self.vlm.processor, methods=methods, **given)
+        return generate(self.adapter, **inputs, methods=methods, **given)
 
     def contender(self, methods: Callable[[], Sequence[Method]] | None) -> Contender:
         """`None` stands for the model's own `generate`."""
@@ -115,7 +115,7 @@ class Answering:
     def together(self, methods: Sequence[Method]) -> str:
         """`drafting`, with their own drafters if they have any; or a plain run, if their search takes none."""
         drafters = [method for method in methods if isinstance(method, Drafter) and not isinstance(method, Guide)]
-        if not drafters and len(specs.with_drafter(methods, None)) == len(methods):
+        if not drafters and not takes_drafter(methods):
             return f"{self.ours(self.single, methods).stats[0].new_tokens} tokens"
         return self.drafting([method for method in methods if method not in drafters], drafters)
 

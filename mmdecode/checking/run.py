@@ -17,7 +17,7 @@ from mmdecode.checking.drawing import Drawing
 from mmdecode.checking.measure import Contender, race
 from mmdecode.checking.report import Report
 from mmdecode.core.method import Method
-from mmdecode.core.request import Stats
+from mmdecode.core.results import Stats
 from mmdecode.defaults import DEFAULT_MODEL
 from mmdecode.errors import require
 from mmdecode.hallucination import VCD

@@ -11,7 +11,10 @@ Method = Annotated[
         "--method", "-m", metavar="SPEC", help="A method, as name:key=value,... Repeatable; see `mmdecode methods`."
     ),
 ]
-Draft = Annotated[bool, Option("--draft/--no-draft", help="Draft with ngram unless a drafter is named. Same output.")]
+Draft = Annotated[
+    bool | None,
+    Option("--draft/--no-draft", help="Draft with ngram. Default: in float32 only, where the output is the same."),
+]
 MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="Longest answer.")]
 Temperature = Annotated[float, Option(min=0, metavar="T", help="0 is greedy.")]
 TopK = Annotated[int | None, Option(min=0, metavar="K", help="Sample among the K likeliest tokens.")]

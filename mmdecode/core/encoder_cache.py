@@ -1,4 +1,4 @@
-"""A bounded store for work that several requests share: encoded images and prefilled prompts."""
+"""A bounded store for work that several requests share, above all encoded images."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
@@ -32,7 +32,7 @@ class EncoderCache:
     """Least-recently-used values for one model whose weights do not change meanwhile. Not for several threads.
 
     It holds `limit` bytes in `entries` values at most. Large values cannot push small ones out of half of that room:
-    a prompt's keys and values can be a hundred times the size of its encoded image, which is dearer to make again.
+    an image's pixels can be a hundred times the size of its encoding, which is dearer to make again.
     """
 
     def __init__(self, limit: int = 2**30, entries: int = 2**16) -> None:

@@ -4,29 +4,50 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Iterator, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 
 from mmdecode.core.base import MethodBase
+from mmdecode.core.context import MethodContext
+from mmdecode.core.drafts import Proposer
+from mmdecode.core.model import Adapter, Feature
+from mmdecode.core.prompt import EmbeddedPrompt, Prompt
+from mmdecode.core.request import Request
+from mmdecode.core.scores import Evidence, Scores
+from mmdecode.core.site import Site
+from mmdecode.core.state import RequestState, Segment
 from mmdecode.errors import UnsupportedError
 
-if TYPE_CHECKING:
-    from mmdecode.core.model import Adapter
-    from mmdecode.core.prompt import EmbeddedPrompt, Prompt
-    from mmdecode.core.request import RequestState
-    from mmdecode.core.scores import Evidence, Scores
-    from mmdecode.engine.engine import Engine
-    from mmdecode.runner.prefill import Segment
-    from mmdecode.search.sampler import Verification
+T = TypeVar("T")
+
+# A hook that asks the model first. `output = yield request` gives the side request's final `RequestOutput`,
+# and a list of requests gives a list of them. Other requests go on meanwhile.
+WithSideRequests = Generator[Request | Sequence[Request], Any, T]
+
+
+class Search(ABC):
+    """Chooses tokens from scores, for the requests that share their methods."""
+
+    width = 1  # tree nodes that stay in the cache per generated token
+    watches: Collection[int] = ()  # layers whose attention rows `Scores.attention` must provide
+
+    @abstractmethod
+    def propose(self, rows: Sequence[RequestState]) -> None:
+        """Add to each row's tree the nodes that the next pass must score."""
+
+    @abstractmethod
+    def advance(self, rows: Sequence[RequestState], scores: Scores) -> None:
+        """Use a pass: extend or finish each row, and tell it which nodes to keep."""
 
 
 class Method(MethodBase):
     """Hooks that any method may use. Layers are numbered as transformers' `hidden_states`."""
 
     runs_on: ClassVar[tuple[str, ...]] = ("text",)  # values of `Adapter.makes`
-    rereads: ClassVar[bool] = False  # whether it uses an image again unchanged, so that encodings are worth keeping
+    needs: ClassVar[frozenset[Feature]] = frozenset()  # of the runner, besides what its base classes need
+    rereads: ClassVar[bool] = False  # whether it uses an image again unchanged, so that its work is worth keeping
 
     @property
     def beam_width(self) -> int | None:
@@ -41,8 +62,8 @@ class Method(MethodBase):
                 f"{adapter.makes}. `mmdecode methods` lists what runs on it."
             )
 
-    def prepare(self, row: RequestState) -> Prompt:
-        """The prompt to decode from. It may rewrite `row.prompt`, or run a request of its own first."""
+    def prepare(self, row: RequestState) -> Prompt | WithSideRequests[Prompt]:
+        """The prompt to decode from. It may rewrite `row.prompt`, and may first yield side requests."""
         return row.prompt
 
     def taps(self, depth: int) -> Collection[int]:
@@ -53,16 +74,24 @@ class Method(MethodBase):
         """Hidden states to keep for the whole prompt, in `row.prefills[branch].states`."""
         return ()
 
-    def search(self, engine: Engine) -> Search | None:
+    def search(self, engine: MethodContext) -> Search | None:
         """A search to replace the usual one."""
         return None
+
+    def rewind(self, row: RequestState, length: int) -> None:
+        """A guard has cut the answer back to `length` tokens. Forget what came after them."""
+
+    def release(self, row: RequestState) -> None:
+        """The request has left the engine: it ended, failed or was aborted. Free what is held for it."""
 
 
 class Guide(Method, ABC):
     """Changes the next-token scores, from extra branches or from hidden states."""
 
-    def branches(self, row: RequestState) -> Sequence[Prompt | EmbeddedPrompt]:
-        """Other prompts that are fed the same generated tokens, in the same passes."""
+    def branches(
+        self, row: RequestState
+    ) -> Sequence[Prompt | EmbeddedPrompt] | WithSideRequests[Sequence[Prompt | EmbeddedPrompt]]:
+        """Other prompts that are fed the same generated tokens, in the same passes. It may first yield requests."""
         return ()
 
     def start(self, row: RequestState) -> Any:
@@ -77,32 +106,17 @@ class Guide(Method, ABC):
 class Dropper(Method, ABC):
     """Removes visual tokens. Every branch of a request makes its own choice."""
 
+    needs = frozenset({Feature.DROPPING})
+
     @abstractmethod
     def drop(self, segment: Segment) -> Iterator[int]:
         """Steer one prefill: `yield l` resumes just before layer l, and `yield depth` after the last layer."""
 
 
-class Guess(NamedTuple):
-    parent: int  # index of an earlier guess, or -1 for the last emitted token
-    token: int
-    odds: float  # estimated probability that the whole path down to here is accepted
-
-
-class Proposer(ABC):
-    """A drafter at work in one engine."""
-
-    eager = False  # whether `observe` asks for the choice at every node, so that all are best made at once
-
-    @abstractmethod
-    def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
-        """Up to `limit` guesses per row, by falling odds."""
-
-    def observe(self, rows: Sequence[RequestState], verdict: Verification) -> None:  # noqa: B027
-        """Learn from a pass. Called after every pass, prefill included, whether or not it held a draft."""
-
-
 class Drafter(Method, ABC):
     """Guesses tokens ahead. It never changes the output."""
+
+    needs = frozenset({Feature.DRAFTS})
 
     @property
     def size(self) -> int | None:
@@ -110,46 +124,60 @@ class Drafter(Method, ABC):
         return None
 
     @abstractmethod
-    def drafting(self, engine: Engine) -> Proposer: ...
+    def drafting(self, engine: MethodContext) -> Proposer:
+        """The object that drafts for the requests that share these methods."""
 
 
-class Search(ABC):
-    """Chooses tokens from scores, for all rows of an engine."""
+class Intervention(Method, ABC):
+    """Edits attention scores or hidden states inside the pass.
 
-    width = 1  # tree nodes that stay in the cache per generated token
-    watches: Collection[int] = ()  # layers whose attention rows `Scores.attention` must provide
+    An edit must depend only on its own token and its site. Drafts, beams and batches then give the same result.
+    """
+
+    needs = frozenset({Feature.EDITS})
+
+    # False edits only the tokens whose scores are used: the prompt's last, and the generated ones.
+    # That is cheaper, and leaves the rest of the prompt in the prefix cache.
+    edits_prompt: ClassVar[bool] = True
+
+    def layers(self, depth: int) -> Collection[int]:
+        """The layers to edit, from 0 to `depth - 1`. The others keep their fast kernels."""
+        return range(depth)
+
+    def edit_scores(self, scores: Tensor, site: Site) -> Tensor:
+        """New attention scores [heads, n, keys] in float32: scaled, and before the mask and the softmax."""
+        return scores
+
+    def edit_hidden(self, hidden: Tensor, site: Site) -> Tensor:
+        """A new output [n, d] of the layer."""
+        return hidden
+
+
+@dataclass(frozen=True)
+class Accept:
+    """A guard's verdict: the text may reach the reader."""
+
+
+@dataclass(frozen=True)
+class Rewind:
+    """A guard's verdict: keep only the answer's first `length` tokens.
+
+    Decoding goes on from there without the token that came next, or else, with `finish`, the answer ends there.
+    """
+
+    length: int
+    finish: bool = False
+
+
+class Guard(Method, ABC):
+    """Checks the answer piece by piece, and may take a piece back. Text is held until it is accepted."""
+
+    rereads = True
 
     @abstractmethod
-    def propose(self, rows: Sequence[RequestState]) -> None:
-        """Add to each row's tree the nodes that the next pass must score."""
+    def due(self, text: str) -> bool:
+        """Whether to judge now. Asked after every token, with the text not yet accepted. The end is always judged."""
 
     @abstractmethod
-    def advance(self, rows: Sequence[RequestState], scores: Scores) -> None:
-        """Use a pass: extend or finish each row, and tell it which nodes to keep."""
-
-
-class Script(Search):
-    """A search written as one generator per row, for searches whose rows do not move in step."""
-
-    @abstractmethod
-    def script(self, row: RequestState, scores: Scores) -> Generator[None, Scores, None]:
-        """Starts from the prefill's `scores`. Hang nodes on the row's tree, then `scores = yield` to have them scored.
-
-        It returns once the row is finished.
-        """
-
-    def propose(self, rows: Sequence[RequestState]) -> None:
-        """The scripts have hung their nodes already."""
-
-    def advance(self, rows: Sequence[RequestState], scores: Scores) -> None:
-        for row in rows:
-            with suppress(StopIteration):
-                if "script" in row.state:
-                    row.state["script"].send(scores)
-                else:
-                    next(row.state.setdefault("script", self.script(row, scores)))
-
-    def rehang(self, row: RequestState, texts: Sequence[Sequence[int]]) -> list[int]:
-        """New nodes for the last tokens of `texts`, none of which begins another, on a tree that holds nothing else."""
-        row.keep(row.tree.lineage([row.tree.reach(text[:-1]) for text in texts]))
-        return [row.tree.grow(text) for text in texts]
+    def judge(self, row: RequestState, span: slice) -> Accept | Rewind | WithSideRequests[Accept | Rewind]:
+        """The verdict on `row.tokens[span]`. It may first yield side requests. A rewind must stay inside the span."""

@@ -3,29 +3,54 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from enum import Enum
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt
-
-if TYPE_CHECKING:
-    from mmdecode.runner.decode import Step
+from mmdecode.errors import UnsupportedError
 
 Rotary = tuple[Tensor, Tensor]  # cosines and sines, each [T, head size]
+
+
+class Feature(Enum):
+    """What a runner may offer beyond logits and hidden states."""
+
+    DRAFTS = "scores several tokens of a request in one pass"
+    DROPPING = "removes tokens between the layers"
+    EDITS = "edits attention scores or hidden states"
+    ATTENTION = "reads attention weights"
+    CHUNKS = "computes a prompt in parts"
 
 
 class ForwardContext(Protocol):
     """What a layer needs from the pass in progress. The T tokens of all its sequences are packed along one axis."""
 
-    def rotary(self, layer: int) -> Rotary | None: ...
+    def rotary(self, layer: int) -> Rotary | None:
+        """The layer's table, as `Runtime.rotary` made it for these tokens."""
+        ...
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Cache the keys and values [T, kv heads, size]; answer the queries [T, heads, size] as [T, heads * size]."""
+        ...
+
+    def fusable(self, layer: int) -> Any:
+        """What a kernel needs to attend by itself; `None` where `attend` must be called."""
+        ...
+
+
+class StepContext(ForwardContext, Protocol):
+    """A decoding pass."""
+
+    attention: dict[int, Tensor]  # of the watched layers
+
+    def edit_hidden(self, layer: int, hidden: Tensor) -> Tensor:
+        """A layer's output, after the interventions."""
         ...
 
 
@@ -35,6 +60,16 @@ class Output:
     states: dict[int, Tensor]  # [T, d], numbered as transformers' `hidden_states`: the last includes the final norm
     attention: dict[int, Tensor] = field(default_factory=dict)  # [T, heads, cache slots] for watched layers
 
+    def select(self, rows: slice) -> Output:
+        return Output(self.logits[rows], {layer: states[rows] for layer, states in self.states.items()})
+
+    @staticmethod
+    def join(outputs: Sequence[Output]) -> Output:
+        """One after the other, with the hidden states that all of them have."""
+        layers = set.intersection(*(set(output.states) for output in outputs))
+        states = {layer: torch.cat([output.states[layer] for output in outputs]) for layer in layers}
+        return Output(torch.cat([output.logits for output in outputs]), states)
+
 
 class Runtime(ABC):
     """Runs a decoder's layers. It keeps no state between passes, so threads may share one."""
@@ -42,16 +77,20 @@ class Runtime(ABC):
     name = "custom"
     static = False  # whether steps must be padded to a few fixed shapes
     depth: int
+    token_bytes = 0  # of one token's keys and values in all layers; 0 leaves it to be measured
+    stable_length: int | None = None  # past this length, the rotary tables depend on the length itself
 
     @abstractmethod
     def layer(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
         """One layer over `hidden` [T, d], which it may overwrite."""
 
     @abstractmethod
-    def norm(self, hidden: Tensor) -> Tensor: ...
+    def norm(self, hidden: Tensor) -> Tensor:
+        """The final norm."""
 
     @abstractmethod
-    def head(self, hidden: Tensor) -> Tensor: ...
+    def head(self, hidden: Tensor) -> Tensor:
+        """Logits [T, vocabulary] from normed states."""
 
     def rotary(self, layer: int, like: Tensor, positions: Tensor) -> Rotary | None:
         """The table for `positions` [T, axes]. Layers with the same window share one."""
@@ -65,12 +104,13 @@ class Runtime(ABC):
         """Run a layer at least as far as `context.attend`, leaving `hidden` as it is."""
         self.layer(index, hidden.clone(), context)
 
-    def step(self, hidden: Tensor, step: Step, taps: Collection[int]) -> Output:
+    def step(self, hidden: Tensor, step: StepContext, taps: Collection[int]) -> Output:
+        """All layers, the norm and the head, in a decoding pass."""
         states = {}
         for index in range(self.depth):
             if index in taps:
                 states[index] = hidden.clone()
-            hidden = self.layer(index, hidden, step)
+            hidden = step.edit_hidden(index, self.layer(index, hidden, step))
         states[self.depth] = self.norm(hidden)
         return Output(self.head(states[self.depth]), states, step.attention)
 
@@ -96,5 +136,35 @@ class Adapter(ABC):
         """Generated `tokens` [T] at `positions` [T], as a new tensor [T, d]."""
 
     def prefix(self, prompt: Prompt, memory: EncoderCache | None = None) -> EmbeddedPrompt:
+        """A prompt as the decoder takes it."""
         layout = Layout.text(torch.tensor(prompt.ids))
         return EmbeddedPrompt(layout, self.embed(layout.ids.to(self.device), layout.positions[:, 0].to(self.device)))
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        """Generated tokens as text. A picture's have none."""
+        return ""
+
+    def default_end_tokens(self) -> frozenset[int]:
+        return frozenset()
+
+    def stop_criterion(self, strings: Sequence[str]) -> Callable[..., Any]:
+        """transformers' criterion for these stop strings."""
+        raise UnsupportedError("This model writes no text, so it takes no stop strings.")
+
+
+class OwnForward(Adapter):
+    """An adapter that can call the model's own forward pass, as the generic runner does."""
+
+    @property
+    @abstractmethod
+    def decoder(self) -> Any:
+        """The stack of layers, with its config and final norm."""
+
+    @property
+    @abstractmethod
+    def generator(self) -> Any:
+        """The module that has the language head."""
+
+    @abstractmethod
+    def forward(self, piece: EmbeddedPrompt, cache: Any, seen: int, hidden_states: bool) -> Any:
+        """The model's output for the T tokens of `piece`, which follow the `seen` tokens in a transformers cache."""

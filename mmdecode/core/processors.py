@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -12,8 +13,8 @@ from transformers import generation
 
 from mmdecode.core.host import send
 
-# These read neither the history nor the row, so any tree node can be scored at any time.
-_PURE = (
+# These shape the distribution that is sampled, and come after all that bans or penalises a token.
+_WARPERS = (
     generation.TemperatureLogitsWarper,
     generation.TopKLogitsWarper,
     generation.TopPLogitsWarper,
@@ -21,18 +22,50 @@ _PURE = (
     generation.TypicalLogitsWarper,
     generation.EpsilonLogitsWarper,
     generation.EtaLogitsWarper,
-    generation.InfNanRemoveLogitsProcessor,
     generation.LogitNormalization,
 )
+# These read neither the history nor the row, so any tree node can be scored at any time.
+_PURE = (*_WARPERS, generation.InfNanRemoveLogitsProcessor)
+# These keep nothing from one call to the next, so rows need not advance together, and may go back.
+_STATELESS = (
+    *_PURE,
+    generation.TopHLogitsWarper,
+    generation.RepetitionPenaltyLogitsProcessor,
+    generation.EncoderRepetitionPenaltyLogitsProcessor,
+    generation.NoRepeatNGramLogitsProcessor,
+    generation.EncoderNoRepeatNGramLogitsProcessor,
+    generation.NoBadWordsLogitsProcessor,
+    generation.SequenceBiasLogitsProcessor,
+    generation.MinLengthLogitsProcessor,
+    generation.MinNewTokensLengthLogitsProcessor,
+    generation.ForcedBOSTokenLogitsProcessor,
+    generation.ForcedEOSTokenLogitsProcessor,
+    generation.SuppressTokensLogitsProcessor,
+    generation.SuppressTokensAtBeginLogitsProcessor,
+    generation.StopStringCriteria,
+)
+
+# While bans are applied, a token outside a guide's cut-off has this score: below any real one, but above a ban.
+_LAST_RESORT = -1e30
+_BELOW_REAL = -1e24
+_BANNED = -1e36
 
 Entry = tuple[int, Sequence[int]]  # a row of the caller's batch, and the tokens generated on it
+
+
+def is_pure(processor: object) -> bool:
+    return type(processor) in _PURE
+
+
+def is_stateless(rule: object) -> bool:
+    return type(rule) in _STATELESS
 
 
 class HFProcessors:
     """The processors and criteria of one batch of prompts.
 
-    Unless they are `pure` they may keep state or depend on the row. They are then called once per output
-    position, in order, on the whole batch, so the rows that share them advance in lockstep.
+    A foreign one may keep state. It is called once per output position, in order, on the whole batch, so the rows
+    that share it advance in `lockstep`.
     """
 
     def __init__(
@@ -50,44 +83,86 @@ class HFProcessors:
         self.record = record
         self.scores: list[Tensor] = []  # per position, if recording
         self.logits: list[Tensor] = []
-        self._known: dict[int, Sequence[int]] = {}  # what each row last held
-        self.pure = not criteria and not record and all(type(item) in _PURE for item in processors)
+        self.lockstep = record or not all(map(is_stateless, [*processors, *criteria]))
+        self.pure = not self.lockstep and all(map(is_pure, processors))  # `warp` does it all
 
-    def awaits(self, place: int) -> bool:
-        """Whether a later row of the batch must advance together with this one."""
-        return not self.pure and place + 1 < len(self.prompts)
+        first_warper = next((at for at, item in enumerate(processors) if type(item) in _WARPERS), len(processors))
+        self._constraints = generation.LogitsProcessorList(processors[:first_warper])
+        self._warpers = generation.LogitsProcessorList(processors[first_warper:])
+        self._known: dict[int, Sequence[int]] = {}  # what each row last held
+
+    @property
+    def shareable(self) -> bool:
+        """Whether they read no prompt, so that one object can serve any number of requests."""
+        return self.pure and not self.criteria
+
+    @property
+    def binds_rows(self) -> bool:
+        """Whether several requests must advance together."""
+        return self.lockstep and len(self.prompts) > 1
 
     def warp(self, scores: Tensor) -> Tensor:
-        """Only the pure processors: exact for pure rules, and a fair guess otherwise."""
+        """Only the pure processors: exact if there are no others, and a fair guess otherwise."""
         for processor in self.processors:
-            if type(processor) in _PURE:
+            if is_pure(processor):
                 scores = processor(self.prompts, scores)
         return scores
 
-    def process(self, entries: Sequence[Entry], scores: Tensor, logits: Tensor, width: int = 1) -> Tensor:
+    def process(
+        self, entries: Sequence[Entry], scores: Tensor, logits: Tensor, width: int = 1, banned: Collection[int] = ()
+    ) -> Tensor:
         """Processed `scores` [entries, vocabulary]. The batch has `width` rows per prompt."""
         results = []
-        for part, places, ids in self._batches(entries, width):
-            processed = self.processors(ids, _spread(scores[part], places, len(ids)))
+        for part, places, ids in self._batches(self.prompts, entries, width):
+            whole_logits = _spread(logits[part], places, len(ids))
+            constrained = self._constrain(ids, _spread(scores[part], places, len(ids)), whole_logits, width, banned)
+            processed = self._warpers(ids, constrained)
             if self.record:
                 position = ids.shape[1] - self.prompts.shape[1]
                 _record(self.scores, position, processed, places)
-                _record(self.logits, position, _spread(logits[part], places, len(ids)), places)
+                _record(self.logits, position, whole_logits, places)
             results.append(processed if places is None else processed[places])
         return torch.cat(results)
 
     def stops(self, entries: Sequence[Entry], width: int = 1) -> list[bool]:
         if not self.criteria:
             return [False] * len(entries)
+        # Stop strings are matched on the host, which spares a device a read per token.
+        prompts = self._host_prompts if all(map(is_stateless, self.criteria)) else self.prompts
         stopped: list[bool] = []
-        for _, places, ids in self._batches(entries, width):
+        for _, places, ids in self._batches(prompts, entries, width):
             done = self.criteria(ids, tuple(self.scores) if self.record else None)
             stopped += (done if places is None else done[places]).tolist()
         return stopped
 
-    def _batches(self, entries: Sequence[Entry], width: int) -> Iterator[tuple[slice, list[int] | None, Tensor]]:
+    @cached_property
+    def _host_prompts(self) -> Tensor:
+        return self.prompts.cpu()
+
+    def _constrain(self, ids: Tensor, scores: Tensor, logits: Tensor, width: int, banned: Collection[int]) -> Tensor:
+        """Apply the bans and penalties. If no token is left inside a guide's cut-off, allow the best one outside.
+
+        A processor may keep state, so one call must tell both what it bans inside the cut-off and outside.
+        """
+        cut_off = scores == -torch.inf
+        scores = self._constraints(ids, scores.masked_fill_(cut_off, _LAST_RESORT))
+        if banned:
+            scores = scores.index_fill(1, send(sorted(banned), scores.device), -torch.inf)
+        cut_off &= scores < _BELOW_REAL
+        in_reserve = cut_off & (scores > _BANNED)
+        scores = scores.masked_fill(cut_off, -torch.inf)
+
+        # A beam search goes on with its other beams for as long as one of them has a token.
+        starved = scores.amax(-1) < _BELOW_REAL
+        starved = starved.view(-1, width).all(1, keepdim=True).expand(-1, width).reshape(-1, 1)
+        best, token = logits.log_softmax(-1).masked_fill_(~in_reserve, -torch.inf).max(-1, keepdim=True)
+        return scores.scatter_(1, token, torch.where(starved, best.to(scores), scores.gather(1, token)))
+
+    def _batches(
+        self, prompts: Tensor, entries: Sequence[Entry], width: int
+    ) -> Iterator[tuple[slice, list[int] | None, Tensor]]:
         """Runs of equal length as whole batches, in which finished rows go on with padding."""
-        prompts = self.prompts.repeat_interleave(width, 0)
+        prompts = prompts.repeat_interleave(width, 0)
         start = 0
         for length, run in groupby(entries, key=lambda entry: len(entry[1])):
             given = dict(run)

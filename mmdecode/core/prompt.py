@@ -20,6 +20,8 @@ def digest(*parts: object) -> bytes:
         if isinstance(part, Tensor):
             hasher.update(repr((part.shape, part.dtype)).encode())
             hasher.update(part.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        elif isinstance(part, memoryview):
+            hasher.update(part)
         else:
             hasher.update(repr(part).encode())
     return hasher.digest()

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
-from itertools import groupby
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mmdecode.core.host import take
+from mmdecode.core.context import MethodContext
+from mmdecode.core.host import send, take
 from mmdecode.core.model import Output
-from mmdecode.core.processors import HFProcessors
-from mmdecode.core.request import RequestState
-
-if TYPE_CHECKING:
-    from mmdecode.engine.engine import Engine
+from mmdecode.core.state import RequestState, catching
 
 
 class Pick(NamedTuple):
@@ -26,24 +23,24 @@ class Pick(NamedTuple):
     node: int
 
 
-def by_rules(rows: Sequence[RequestState]) -> Iterator[tuple[HFProcessors, slice]]:
-    """The runs of `rows` that share their rules."""
-    start = 0
-    for rules, run in groupby(rows, key=lambda row: row.request.rules):
-        stop = start + len(list(run))
-        yield rules, slice(start, stop)
-        start = stop
+def _branch_counts(row: RequestState) -> tuple[int, ...]:
+    return tuple(map(len, row.branches))
 
 
 class Scores:
-    def __init__(self, engine: Engine, output: Output, offsets: Mapping[RequestState, Sequence[int]]) -> None:
+    """What one pass made of the requests that share their methods."""
+
+    def __init__(
+        self,
+        engine: MethodContext,
+        guides: Sequence[Callable[[Tensor, Evidence], Tensor]],
+        output: Output,
+        offsets: Mapping[RequestState, Sequence[int]],  # per branch: a node's number plus this is its row of `output`
+    ) -> None:
         self.engine = engine
         self.output = output
-        self._offsets = offsets  # per branch: a node's number plus this is its row of the output
-
-    def _take(self, values: Tensor, picks: Sequence[Pick], branches: Sequence[int]) -> Tensor:
-        rows = [self._offsets[row][branch] + node for (row, node), branch in zip(picks, branches, strict=True)]
-        return take(values, rows).to(self.engine.adapter.device)
+        self._guides = guides
+        self._offsets = offsets
 
     def logits(self, picks: Sequence[Pick], branches: Sequence[int] | None = None) -> Tensor:
         """[picks, vocabulary] in float32, from the main branch unless one is named per pick."""
@@ -59,17 +56,53 @@ class Scores:
 
     def guided(self, picks: Sequence[Pick]) -> tuple[Tensor, Tensor]:
         """The raw logits, and the scores after every guide in turn."""
-        scores = logits = self.logits(picks)
-        for number, guide in enumerate(self.engine.guides):
-            scores = guide.guide(scores, Evidence(self, picks, number, logits))
-        return logits, scores
+        logits = self.logits(picks)
+        if not self._guides:
+            return logits, logits
+        guided = self._guide_in_parts(picks, logits, _branch_counts)
+        return logits, torch.where(logits.isnan(), logits, guided)  # a cut-off must not hide a NaN
+
+    def _take(self, values: Tensor, picks: Sequence[Pick], branches: Sequence[int]) -> Tensor:
+        rows = [self._offsets[row][branch] + node for (row, node), branch in zip(picks, branches, strict=True)]
+        return take(values, rows).to(self.engine.adapter.device)
+
+    def _guide_in_parts(self, picks: Sequence[Pick], logits: Tensor, key: Callable[[RequestState], Hashable]) -> Tensor:
+        parts: defaultdict[Hashable, list[int]] = defaultdict(list)
+        for index, pick in enumerate(picks):
+            parts[key(pick.row)].append(index)
+        if len(parts) == 1:
+            return self._guide_or_isolate(picks, logits)
+        guided = torch.empty_like(logits)
+        for indices in parts.values():
+            own = self._guide_or_isolate([picks[index] for index in indices], take(logits, indices))
+            guided[send(indices, guided.device)] = own.to(guided)
+        return guided
+
+    def _guide_or_isolate(self, picks: Sequence[Pick], logits: Tensor) -> Tensor:
+        """Guides are pure, so after an error they can be asked again, one request at a time."""
+        rows = [*dict.fromkeys(pick.row for pick in picks)]
+        if len(rows) == 1 or not self.engine.isolates:
+            with catching(rows):
+                return self._guide(picks, logits)
+            return logits
+        try:
+            return self._guide(picks, logits)
+        except Exception:
+            return self._guide_in_parts(picks, logits, lambda row: row)
+
+    def _guide(self, picks: Sequence[Pick], logits: Tensor) -> Tensor:
+        scores = logits
+        for number, guide in enumerate(self._guides):
+            scores = guide(scores, Evidence(self, picks, number, logits))
+        return scores
 
 
 class Evidence:
     """What a guide may look at, for n positions that can belong to different requests."""
 
     def __init__(self, scores: Scores, picks: Sequence[Pick], guide: int, logits: Tensor) -> None:
-        self._scores, self._guide = scores, guide
+        self._scores = scores
+        self._guide = guide
         self.picks = picks  # each position's request and tree node
         self.logits = logits  # [n, vocabulary], the main branch before any guide
         self.runtime = scores.engine.runtime  # its `norm` and `head` read out a hidden state
@@ -86,9 +119,14 @@ class Evidence:
         return [row.position(node) for row, node in self.picks]
 
     @property
+    def tokens(self) -> list[list[int]]:
+        """Those tokens. Use this and not `row.tokens`, which lacks a draft or a beam."""
+        return [row.tokens_at(node) for row, node in self.picks]
+
+    @property
     def states(self) -> list[Any]:
         """What `Guide.start` returned for each position's request."""
-        return [row.state["guides"][self._guide] for row, _ in self.picks]
+        return [row.guide_states[self._guide] for row, _ in self.picks]
 
     def hidden(self, layer: int) -> Tensor:
         """[n, d] from the main branch: the last layer, or one in the guide's `taps`."""

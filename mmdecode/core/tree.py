@@ -67,12 +67,13 @@ class Tree:
             bits |= 0 if leaf == TRUNK else self._lineages[leaf]
         return [node for node in range(bits.bit_length()) if bits >> node & 1]
 
-    def visibility(self) -> NDArray[np.bool_]:
-        """[new nodes, all nodes]: each new node sees itself and its ancestors."""
-        width = (len(self) + 7) // 8
-        packed = b"".join(bits.to_bytes(width, "little") for bits in self._lineages[self.cached :])
-        rows = np.frombuffer(packed, np.uint8).reshape(len(self) - self.cached, width)
-        return np.unpackbits(rows, axis=1, count=len(self), bitorder="little").view(np.bool_)
+    def visibility(self, nodes: range | None = None) -> NDArray[np.bool_]:
+        """[nodes, all up to the last of them]: each sees itself and its ancestors. By default, the new nodes."""
+        start, stop = (self.cached, len(self)) if nodes is None else (nodes.start, nodes.stop)
+        width = (stop + 7) // 8
+        packed = b"".join(bits.to_bytes(width, "little") for bits in self._lineages[start:stop])
+        rows = np.frombuffer(packed, np.uint8).reshape(stop - start, width)
+        return np.unpackbits(rows, axis=1, count=stop, bitorder="little").view(np.bool_)
 
     def prune(self, nodes: Sequence[int]) -> dict[int, int]:
         """Keep only `nodes`, which are cached, in order, and include their ancestors. Returns their new numbers."""

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from mmdecode.core import noise
+from mmdecode.core.state import Segment
 from mmdecode.dropping.budget import spread
 from mmdecode.dropping.places import BeforeDecoder
 from mmdecode.dropping.tokens import average, shape, top
-from mmdecode.runner.prefill import Segment
 
 
 def cells(boxes: Tensor, count: int) -> Tensor:

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mmdecode.core.state import Segment
 from mmdecode.dropping.budget import spread
 from mmdecode.dropping.places import BeforeDecoder
-from mmdecode.runner.prefill import Segment
 
 _MOST_AT_ONCE = 4096  # tokens; a larger image is taken in runs, to bound the table of distances
 

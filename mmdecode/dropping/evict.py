@@ -3,10 +3,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from mmdecode.core.state import Segment
 from mmdecode.dropping.budget import portion
 from mmdecode.dropping.places import InCache
 from mmdecode.dropping.tokens import question, top
-from mmdecode.runner.prefill import Segment
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from mmdecode.core.model import Adapter
+from mmdecode.core.state import Segment
 from mmdecode.dropping.budget import check_cuts
 from mmdecode.dropping.places import BetweenLayers
 from mmdecode.errors import require
-from mmdecode.runner.prefill import Segment
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from torch import Tensor
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Visual
+from mmdecode.core.state import Segment
 from mmdecode.dropping.budget import check_cuts, check_share, portion, ratio_for, reachable, scaled
 from mmdecode.dropping.places import Budgeted, narrow
 from mmdecode.dropping.survey import Survey, check_encoder, embed, survey
 from mmdecode.dropping.tokens import by_image, question, top
 from mmdecode.dropping.windows import Windows
 from mmdecode.errors import require
-from mmdecode.runner.prefill import Segment
 
 _THRESHOLD = 0.001  # the authors' gamma and alpha for 192 of 576 tokens
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.prompt import Layout
-from mmdecode.core.request import RequestState
+from mmdecode.core.state import RequestState
 
 _SIDE, _GAP, _CAPTION = 384, 10, 42  # pixels
 _ACROSS = 7  # panels in a row

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mmdecode.core.method import Dropper
+from mmdecode.core.state import Segment
 from mmdecode.dropping.budget import check_share, portion, ratio_for, reachable
 from mmdecode.dropping.tokens import allot, by_image, question, survivors, top
 from mmdecode.errors import require
-from mmdecode.runner.prefill import Segment
 
 
 class Budgeted(Dropper):

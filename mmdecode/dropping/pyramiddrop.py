@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from mmdecode.core.model import Adapter
+from mmdecode.core.state import Segment
 from mmdecode.dropping.budget import check_cuts, check_share, scaled
 from mmdecode.dropping.places import BetweenLayers
-from mmdecode.runner.prefill import Segment
 
 
 @dataclass(frozen=True)

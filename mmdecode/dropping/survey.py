@@ -13,10 +13,9 @@ from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.method import Method
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Visual
-from mmdecode.core.request import RequestState
+from mmdecode.core.state import RequestState, Segment
 from mmdecode.dropping.tokens import by_image
 from mmdecode.errors import UnsupportedError
-from mmdecode.runner.prefill import Segment
 
 
 @dataclass(frozen=True, eq=False)

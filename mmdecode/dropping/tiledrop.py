@@ -7,7 +7,7 @@ from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.method import Method
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt, Visual
-from mmdecode.core.request import RequestState
+from mmdecode.core.state import RequestState
 from mmdecode.dropping.budget import check_share, portion
 from mmdecode.dropping.tokens import top
 from mmdecode.errors import UnsupportedError, require

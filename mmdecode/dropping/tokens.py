@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mmdecode.core.host import send
 from mmdecode.core.prompt import Layout
+from mmdecode.core.state import Segment
 from mmdecode.dropping.budget import portion, spread
-from mmdecode.runner.prefill import Segment
 
 
 def by_image(layout: Layout) -> dict[int, Tensor]:

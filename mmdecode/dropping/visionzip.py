@@ -8,11 +8,11 @@ from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.model import Adapter
+from mmdecode.core.state import Segment
 from mmdecode.dropping.places import Budgeted
 from mmdecode.dropping.survey import check_encoder, embed, survey
 from mmdecode.dropping.tokens import allot, group_means, overwrite, survivors, top
 from mmdecode.errors import require
-from mmdecode.runner.prefill import Segment
 
 _DOMINANT, _CONTEXTUAL, _TOKENS = 54, 10, 576  # the paper's smallest setting
 

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from mmdecode.adapters.features import grid
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.prompt import Visual
+from mmdecode.core.state import Segment
 from mmdecode.dropping.survey import Survey
 from mmdecode.dropping.tokens import average, by_image, by_tile, shape, survivors, top
-from mmdecode.runner.prefill import Segment
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from mmdecode.core.host import send
+from mmdecode.core.state import Segment
 from mmdecode.dropping.budget import check_share
 from mmdecode.dropping.places import InCache
 from mmdecode.dropping.tokens import top
-from mmdecode.runner.prefill import Segment
 
 _PROBES = 64  # queries at the end of the prompt, and as many again from the rest
 

@@ -1,179 +1,309 @@
-"""The decoding loop: admit requests while there is room, and step all of them together."""
+"""The decoding loop. Each step decodes what is running, admits what there is room for, and prefills."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Protocol, TypeVar
 
 import torch
 
 from mmdecode.core.encoder_cache import EncoderCache
-from mmdecode.core.method import Drafter, Dropper, Guide, Method, Proposer, Search
-from mmdecode.core.model import Adapter, Runtime
-from mmdecode.core.prompt import Prompt
-from mmdecode.core.request import Request, RequestState
+from mmdecode.core.model import Adapter
+from mmdecode.core.outputs import RequestOutput
+from mmdecode.core.request import Request, RequestId
 from mmdecode.core.scores import Scores
-from mmdecode.core.tree import TRUNK
-from mmdecode.errors import MMDecodeError, UnsupportedError
-from mmdecode.runner.decode import Step
-from mmdecode.runner.kv_cache import Cache
-from mmdecode.runner.prefill import Prefill, Segment
-from mmdecode.search.beam import BeamSearch, BeamSettings
-from mmdecode.search.draft_budget import MAX_NODES
-from mmdecode.search.sampler import TreeSampler
+from mmdecode.engine import tasks
+from mmdecode.engine.config import EngineConfig
+from mmdecode.engine.executor import Executor, Scored
+from mmdecode.engine.intake import Intake
+from mmdecode.engine.scheduler import Scheduler
+from mmdecode.engine.state import SequenceGroup, Status, by_batch, by_methods
+from mmdecode.errors import is_out_of_memory, require
+from mmdecode.runner.selection import make_runner
 
-_PREFILL_TOKENS = 2048  # a pass takes no further request once it is this long, which bounds activations
-_FIRST_ROOM = 512  # cache slots set aside for the output at first; more are added when needed
+T = TypeVar("T")
+Groups = Sequence[SequenceGroup]
+
+
+class HasAdapter(Protocol):
+    @property
+    def adapter(self) -> Adapter: ...
 
 
 class Engine:
-    """One model with one set of methods. Building it checks the combination; it serves one thread."""
+    """Serves requests on one model, each with its own methods and sampling parameters. It is for one thread.
+
+    `model` is what `mm.load` or `mm.wrap` returns, or an adapter. The engine keeps encoded images and cached
+    prompts between requests, so make a new one after changing the model.
+    """
 
     def __init__(
-        self,
-        adapter: Adapter,
-        methods: Sequence[Method] = (),
-        *,
-        beams: BeamSettings | None = None,
-        batch_size: int = 8,
-        memory: EncoderCache | None = None,
-        runtime: Runtime | str = "auto",
-        compile: bool = False,
+        self, model: Adapter | HasAdapter, config: EngineConfig | None = None, *, memory: EncoderCache | None = None
     ) -> None:
-        for method in methods:
-            method.check(adapter)
-        if memory is None and any(method.rereads for method in methods):
-            memory = EncoderCache()
-        self.adapter, self.methods, self.batch_size, self.memory = adapter, list(methods), batch_size, memory
-        self.beams = beams or BeamSettings()
-        self.guides = [method for method in methods if isinstance(method, Guide)]
-        self.droppers = [method for method in methods if isinstance(method, Dropper)]
-        _at_most_one(self.droppers, "each set the budget of visual tokens")
-        self.taps = frozenset(layer for method in methods for layer in method.taps(adapter.depth))
-        self.prompt_taps = frozenset(layer for method in methods for layer in method.prompt_taps(adapter.depth))
-        self._draftings: dict[int, Proposer] = {}
-        self.search = self._search()
-        self.runtime = runtime if isinstance(runtime, Runtime) else adapter.runtime(runtime, compile)
+        self.adapter = model if isinstance(model, Adapter) else model.adapter
+        self.config = config = config or EngineConfig()
+        if memory is None and config.encoder_cache_bytes:
+            memory = EncoderCache(config.encoder_cache_bytes)
+        self.memory = memory
+        self.runner = make_runner(self.adapter, config.runtime, config.compile)
+        self.intake = Intake(self.adapter, self.runner, config, memory)
+        self.executor = Executor(self.adapter, self.runner, config)
+        self.scheduler = Scheduler(config, self.adapter.device, self.executor.running_bytes)
+        self.scheduler.token_bytes = self.runner.runtime.token_bytes
+        self.is_broken = False  # whether an exception has come out of `step`
+        self._side_requests = tasks.SideRequests()
+        self._groups: dict[RequestId, SequenceGroup] = {}
+        self._ids = count()
+        self._short_of_memory = False  # whether an allocation has failed in this step
 
-    def drafting(self, drafter: Drafter) -> Proposer:
-        """That drafter at work here. A method that fills another slot too finds its own state by this."""
-        if id(drafter) not in self._draftings:
-            self._draftings[id(drafter)] = drafter.drafting(self)
-        return self._draftings[id(drafter)]
+    def __len__(self) -> int:
+        """How many of the caller's requests are unfinished."""
+        return sum(not group.depth for group in self._groups.values())
 
-    def _search(self) -> Search:
-        offers = [(method, search) for method in self.methods if (search := method.search(self))]
-        _at_most_one([method for method, _ in offers], "each replace the search")
-        search = offers[0][1] if offers else BeamSearch(self.beams) if self.beams.width > 1 else TreeSampler(self)
-        drafters = [method.name for method in self.methods if isinstance(method, Drafter)]
-        if drafters and (self.beams.width > 1 or not isinstance(search, TreeSampler)):
-            raise UnsupportedError(
-                f"{drafters[0]} drafts for greedy decoding and sampling, not for "
-                f"{offers[0][0].name if offers and self.beams.width == 1 else 'beam search'}. Leave one of them out."
-            )
-        return search
+    def add(self, request: Request) -> RequestId:
+        """Queue a request. What cannot work is refused here, and nothing heavy is done."""
+        return self._submit(request, depth=0).id
 
-    def run(self, requests: Iterable[Request]) -> Iterator[RequestState]:
-        """Each request's row as it finishes. Requests are drawn only when there is room for them."""
-        for rows in self.passes(requests):
-            yield from (row for row in rows if row.finished)
+    def check(self, request: Request) -> None:
+        """Refuse what `add` would refuse, without queueing anything."""
+        self.intake.accept(-1, replace(request, params=replace(request.params, seed=0)), depth=0)
 
     @torch.no_grad()
-    def passes(self, requests: Iterable[Request]) -> Iterator[list[RequestState]]:
-        """The rows that took part in each pass, after it."""
-        queue, cache = iter(requests), Cache(self.runtime.static)
-        active: list[RequestState] = []
-        while True:
-            if rows := self._admit(queue, self.batch_size - len(active)):
-                scores = self._prefill(rows)
-            elif rows := active:
-                scores = self._step(rows, cache)
-            else:
-                return
-            self.search.advance(rows, scores)
-            self._account(rows)
-            cache.update()
-            self._store(rows, cache)
-            active = [row for row in dict.fromkeys([*active, *rows]) if not row.finished]
-            yield rows
+    def abort(self, id: RequestId) -> None:
+        """Drop a request and free what it holds. It gives no further output. One that has finished is ignored."""
+        if group := self._groups.get(id):
+            group.row.stats.finish_reason = "abort"
+            self._release(group)
 
-    def _admit(self, queue: Iterator[Request], room: int) -> list[RequestState]:
-        """Prepare and encode as many new requests as one prefill should hold."""
-        rows: list[RequestState] = []
-        tokens = 0
-        # Rows in lockstep choose their first tokens together, however long their prompts are.
-        while len(rows) < room and (tokens < _PREFILL_TOKENS or rows[-1].request.rules.awaits(rows[-1].request.place)):
-            request = next(queue, None)
-            if request is None:
-                break
-            rows.append(row := self._begin(request))
-            tokens += sum(len(segment.prefix) for segment in row.prefills)
-        return rows
+    @torch.no_grad()
+    def step(self) -> list[RequestOutput]:
+        """Run one decoding pass and one prefill, if there is such work. Returns an output per request with news."""
+        require(not self.is_broken, "This engine was interrupted in the middle of a step. Make a new one.")
+        try:
+            return self._step()
+        except BaseException:
+            self.is_broken = True
+            raise
 
-    def _begin(self, request: Request) -> RequestState:
-        row = RequestState(request, self)
-        check_length(self.adapter, row.prompt)
-        for method in self.methods:
-            row.prompt = method.prepare(row)
-        check_length(self.adapter, row.prompt)
-        row.prefills = [Segment(row, row.prompt)]
-        for guide in self.guides:
-            first = len(row.prefills)
-            row.prefills += [Segment(row, branch) for branch in guide.branches(row)]
-            row.branches.append(range(first, len(row.prefills)))
-        for segment in row.prefills:
-            segment.start(self.droppers)
-        return row
+    def _step(self) -> list[RequestOutput]:
+        self._decode(self.scheduler.decoding())
+        while group := self.scheduler.admit():
+            self._begin(group)
+        self._prefill(self.scheduler.prefilling())
+        outputs = self._collect()
+        self._keep_to_budget()
+        return outputs
 
-    def _prefill(self, rows: Sequence[RequestState]) -> Scores:
-        segments = [segment for row in rows for segment in row.prefills]
-        output = Prefill(self.runtime, segments, self.prompt_taps, self.memory).run(self.taps)
-        for row in rows:
-            row.layouts, row.computed = row.prefills[0].layouts, row.prefills[0].computed
-            row.state["guides"] = [guide.start(row) for guide in self.guides]
-            row.stats.prompt_tokens = len(row.prompt.ids)
-            row.stats.visual_tokens_kept = row.prefills[0].visual_tokens_kept
-            row.stats.prompt_cache_bytes = sum(entry.nbytes for segment in row.prefills for entry in segment.entries)
-        offsets = {row: [segments.index(segment) - TRUNK for segment in row.prefills] for row in rows}
-        return Scores(self, output, offsets)
+    def steps(self, requests: Iterable[Request]) -> Generator[list[RequestOutput], None, None]:
+        """`step` until all is done, taking `requests` only as there are places. Leaving early aborts them."""
+        source = iter(requests)
+        unfinished: set[RequestId] = set()
+        try:
+            while True:
+                while len(self) < self.scheduler.max_requests and (request := next(source, None)) is not None:
+                    unfinished.add(self.add(request))
+                if not self._groups:
+                    return
+                outputs = self.step()
+                unfinished -= {output.id for output in outputs if output.finished}
+                yield outputs
+        finally:
+            for id in unfinished:
+                with suppress(Exception):  # it must not hide the error that led here
+                    self.abort(id)
 
-    def _step(self, rows: Sequence[RequestState], cache: Cache) -> Scores:
-        self.search.propose(rows)
-        step = Step(cache, self.adapter, self.runtime, self.search.watches)
-        output = self.runtime.step(step.hidden, step, self.taps)
-        for row in rows:
-            row.tree.cached = len(row.tree)
-        return Scores(self, output, {row: [step.offsets[lane] for lane in row.lanes] for row in rows})
+    def run(self, requests: Iterable[Request]) -> Iterator[RequestOutput]:
+        """One output per request, with its whole answer, in the order in which they finish."""
+        for outputs in self.steps(requests):
+            for output in outputs:
+                if output.finished:
+                    text = output.text if self.config.detokenize else ""
+                    yield replace(output, new_tokens=tuple(output.tokens), new_text=text)
 
-    def _store(self, rows: Sequence[RequestState], cache: Cache) -> None:
-        """Move fresh prompts into the cache, unless their first token was also their last."""
-        arrivals = [(row, segment) for row in rows if not row.finished for segment in row.prefills]
-        if arrivals:
-            room = max(row.request.max_new_tokens for row, _ in arrivals) * self.search.width
-            cache.admit(arrivals, room + 2 * MAX_NODES if cache.static else min(room, _FIRST_ROOM) + 16)
-        for row in rows:
-            row.prefills = []
-            if row.finished:
-                row.lanes, row.state = [], {}
+    def clear_caches(self) -> None:
+        """Forget the encoded images and the finished requests' keys and values."""
+        self.executor.prefix_cache.clear()
+        if self.memory is not None:
+            self.memory.clear()
 
-    def _account(self, rows: Sequence[RequestState]) -> None:
+    # A request's way in
+
+    def _submit(self, request: Request, depth: int) -> SequenceGroup:
+        group = self.intake.accept(next(self._ids), request, depth)
+        self._groups[group.id] = group
+        self.scheduler.add(group)
+        return group
+
+    def _begin(self, group: SequenceGroup) -> None:
+        if group.branches:  # it has been here before
+            self._embed(group)
+        else:
+            group.task = tasks.prepare(group, self.executor)
+            self._side_requests.advance(group, self._submit)
+
+    def _embed(self, group: SequenceGroup) -> None:
+        with group.row.catching():
+            self.executor.embed(group)
+
+    # The passes
+
+    def _decode(self, groups: Groups) -> None:
+        for same in by_methods(groups):
+            self._search(same, partial(same[0].methods.search.propose, [group.row for group in same]))
+        groups = [group for group in groups if group.status is Status.DECODING and group.row.error is None]
+        for batch, scored in self._run_pass(groups, self.executor.decode):
+            self._choose(batch, scored)
+
+    def _prefill(self, groups: Groups) -> None:
+        self._run_pass(groups, self.executor.prefill, undo=self._undo_prefill)
+        prefilled = [group for group in self.scheduler.prefilling() if group.is_prefilled]
+        for group in prefilled:
+            if group.must_replay:
+                self._resume(group)
+        if fresh := self.scheduler.in_step([group for group in prefilled if not group.must_replay]):
+            self._choose_first_tokens(fresh)
+
+    def _resume(self, group: SequenceGroup) -> None:
+        with group.row.catching():
+            self.executor.replay(group)
+        self.executor.end_prefill(group)
+        group.status = Status.DECODING
+
+    def _choose_first_tokens(self, groups: Groups) -> None:
+        for group in groups:
+            if not group.has_started:
+                with group.row.catching():
+                    tasks.start(group, self.executor)
+                self.scheduler.note_prompt(group)
+            group.has_started = group.must_replay = True
+            group.status = Status.DECODING
+        self._choose(groups, self.executor.prompt_scores(groups))
+
+    def _choose(self, groups: Groups, scored: Scored) -> None:
+        """Guide and search, once for each set of methods, and then let the guards judge."""
+        for same in by_methods([group for group in groups if group.row.error is None]):
+            methods = same[0].methods
+            scores = Scores(methods.context, [guide.guide for guide in methods.guides], scored.output, scored.offsets)
+            self._search(same, partial(methods.search.advance, [group.row for group in same], scores))
         now = time.perf_counter()
-        for row in rows:
-            stats = row.stats
-            stats.passes += 1
-            stats.new_tokens = len(row.tokens)
-            stats.seconds = now - row.request.created
-            stats.first_token_seconds = stats.first_token_seconds or stats.seconds
+        for group in groups:
+            if group.status is Status.DECODING and group.row.error is None:
+                group.count_pass(now)
+                self.executor.end_prefill(group)
+                self.executor.commit(group)
+                if group.guards.pending(group.row) is not None:
+                    group.task = group.guards.review(group.row, partial(self._rewind, group))
 
+    def _rewind(self, group: SequenceGroup, length: int) -> None:
+        group.methods.rewind(group.row, length)
+        self.executor.truncate(group)
+        if not length and not group.row.finished:  # the prompt's own scores are needed again
+            self.executor.free(group, remember=True)
+            group.must_replay = False
+            self.scheduler.requeue(group)
 
-def check_length(adapter: Adapter, prompt: Prompt) -> None:
-    if adapter.context is not None and len(prompt.ids) >= adapter.context:
-        raise MMDecodeError(
-            f"The prompt has {len(prompt.ids):,} tokens, images included, and the model's context holds "
-            f"{adapter.context:,}. Shorten it, or use fewer or smaller images (max_side)."
-        )
+    # Keeping one request's failure from the others
 
+    def _run_pass(
+        self, groups: Groups, run: Callable[[Groups], T], undo: Callable[[Groups], None] | None = None
+    ) -> list[tuple[Groups, T]]:
+        """The requests that a pass ran for, and its result. If it fails, each tries alone to find the culprit."""
+        groups = [group for group in groups if group.row.error is None]
+        try:
+            return [(groups, run(groups))] if groups else []
+        except Exception as error:
+            if len(by_batch(groups)) == 1 or not self.config.isolate_errors:
+                for group in groups:
+                    group.row.fail(error)
+                    self.executor.free(group)
+                return []
+            self._short_of_memory |= is_out_of_memory(error)
+        # Outside the handler, whose traceback keeps the failed pass's tensors alive.
+        if undo is not None:
+            undo(groups)
+        return [result for batch in by_batch(groups) for result in self._run_pass(batch, run)]
 
-def _at_most_one(methods: Sequence[Method], reason: str) -> None:
-    if len(methods) > 1:
-        raise UnsupportedError(f"{methods[0].name} and {methods[1].name} {reason}. Use one of them.")
+    def _undo_prefill(self, groups: Groups) -> None:
+        for group in groups:
+            self.executor.free(group)
+            self._embed(group)
+
+    def _search(self, groups: Groups, call: Callable[[], None]) -> None:
+        """A search or drafter that fails on several requests may have left any of them half updated.
+
+        Each is then decoded again from its seed, with a search to itself.
+        """
+        try:
+            call()
+        except Exception as error:
+            for group in groups:
+                if len(groups) == 1 or not group.can_restart or not self.config.isolate_errors:
+                    group.row.fail(error)
+                elif group.row.error is None:
+                    self._restart(group, alone=True)
+
+    def _restart(self, group: SequenceGroup, alone: bool) -> None:
+        self._clean_up(group, remember=False)
+        self.scheduler.requeue(group)
+        group.reset(self.intake.methods_for(group.request, shared=not alone))
+
+    # A request's way out
+
+    def _collect(self) -> list[RequestOutput]:
+        """Side requests come first, so that whoever waits for one goes on in the same step."""
+        outputs = []
+        crowded = len(self.scheduler.running) > 1 and self.scheduler.max_requests > 1
+        for group in sorted(self._groups.values(), key=lambda own: own.priority):
+            if group.task is not None and group.row.error is None:
+                self._side_requests.advance(group, self._submit)
+            if is_out_of_memory(group.row.error) and crowded and group.can_restart:
+                self._short_of_memory = True
+                self._restart(group, alone=False)
+            elif group.is_over and group.status is not Status.FINISHED:
+                self._release(group)
+            if not group.depth and (output := group.news()):
+                outputs.append(output)
+        return outputs
+
+    def _release(self, group: SequenceGroup) -> None:
+        self._clean_up(group, remember=group.row.error is None and not self.is_broken)
+        if group.row.error is not None:
+            group.row.stats.finish_reason = "error"
+        self.scheduler.remove(group)
+        self._side_requests.forget(group)
+        del self._groups[group.id]
+
+    def _clean_up(self, group: SequenceGroup, remember: bool) -> None:
+        self.executor.free(group, remember)
+        group.methods.release(group.row)
+        group.row.state = {}
+        group.row.guide_states = []
+        group.branches = []
+        children, group.awaited, group.task = group.awaited, [], None
+        for child in children:
+            if not any(child in other.awaited for other in self._groups.values()):
+                self.abort(child.id)
+
+    def _keep_to_budget(self) -> None:
+        if self._short_of_memory:
+            self._short_of_memory = False
+            self.scheduler.max_requests = max(1, self.scheduler.max_requests // 2)
+            self.clear_caches()
+        for group in self.scheduler.surplus():
+            self._preempt(group)
+        while self.scheduler.is_over_budget():
+            self.runner.trim()
+            if not self.scheduler.is_over_budget() or (victim := self.scheduler.victim()) is None:
+                return
+            self._preempt(victim)
+
+    def _preempt(self, group: SequenceGroup) -> None:
+        """Free its keys and values. Its search and methods keep their state, and do not notice."""
+        self.executor.free(group)
+        self.scheduler.requeue(group, for_lack_of_room=True)
+        group.row.stats.preemptions += 1

@@ -11,14 +11,17 @@ from torch import Tensor
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core import noise
-from mmdecode.core.method import Method, Script, Search
+from mmdecode.core.context import MethodContext
+from mmdecode.core.method import Method, Search
 from mmdecode.core.prompt import Prompt
-from mmdecode.core.request import Choice, RequestState
+from mmdecode.core.results import Choice
 from mmdecode.core.scores import Pick, Scores
+from mmdecode.core.state import RequestState
 from mmdecode.core.tree import TRUNK
-from mmdecode.engine.engine import Engine
 from mmdecode.errors import UnsupportedError, require
 from mmdecode.hallucination import settings
+from mmdecode.search.script import Script
+from mmdecode.search.validity import require_valid
 from mmdecode.utils.clip import Clip
 
 Scorer = Callable[[Image, list[str]], Sequence[float]]
@@ -54,7 +57,7 @@ class CLIPGuided(Method):
         settings.number(self, "top_k", low=1, whole=True)
         settings.number(self, "weight")
 
-    def search(self, engine: Engine) -> Search:
+    def search(self, engine: MethodContext) -> Search:
         if engine.beams.width > 1:
             raise UnsupportedError("CLIPGuided searches over sentences. Leave num_beams out, and set its `beams`.")
         settings.check_processor(engine.adapter)
@@ -133,7 +136,9 @@ class _Search(Script):
         while True:
             logits, guided = scores.guided([Pick(row, node) for node in growing.values()])
             final, tokens = self._sample(row, {number: drafts[number] for number in growing}, logits, guided)
-            gains = guided.log_softmax(-1).gather(1, tokens[:, None])[:, 0].tolist()
+            # A token from outside a guide's cut-off has only the model's own probability.
+            own, gains = torch.stack([logits, guided]).log_softmax(-1)[:, range(len(tokens)), tokens]
+            gains = gains.where(gains.isfinite(), own).tolist()
             request = row.request
             for at, (number, token) in enumerate(zip(list(growing), tokens.tolist(), strict=True)):
                 draft = drafts[number]
@@ -165,8 +170,8 @@ class _Search(Script):
             parts = zip(drafts.values(), guided.split(1), logits.split(1), strict=True)
             final = torch.cat([request.rules.process([(request.place, d.tokens)], g, z) for d, g, z in parts])
         if not method.temperature:
-            return final, final.argmax(-1)
+            return final, require_valid(final.argmax(-1), final)
         floor = final.topk(min(method.top_k, final.shape[1])).values[:, -1:]
         final = (final / method.temperature).masked_fill_(final < floor, -torch.inf)
         keys = [noise.derive(request.seed, len(draft.tokens), "draft", number) for number, draft in drafts.items()]
-        return final, (final + noise.gumbel(keys, final.shape[1], final.device)).argmax(-1)
+        return final, require_valid((final + noise.gumbel(keys, final.shape[1], final.device)).argmax(-1), final)

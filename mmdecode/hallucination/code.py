@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from mmdecode.core.contrast import contrast
-from mmdecode.core.method import Guide
+from mmdecode.core.method import Guide, WithSideRequests
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt
-from mmdecode.core.request import RequestState
 from mmdecode.core.scores import Evidence
+from mmdecode.core.state import RequestState
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.wording import Wording, closing, shared_answer
 
@@ -37,12 +37,15 @@ class CODE(Guide):
         super().check(adapter)
         closing(adapter)  # needs the processor and its chat template
 
-    def branches(self, row: RequestState) -> list[Prompt]:
+    def branches(self, row: RequestState) -> WithSideRequests[list[Prompt]]:
         if not row.prompt.images:
             return [row.prompt]
         words = Wording(row)
-        prompts = [words.asking(self.instruction, image) for image in range(len(row.prompt.images))]
-        return [words.without_images([words.tokenize(shared_answer(row, each, self.length)) for each in prompts])]
+        descriptions = []
+        for image in range(len(row.prompt.images)):
+            text = yield from shared_answer(row, words.asking(self.instruction, image), self.length)
+            descriptions.append(words.tokenize(text))
+        return [words.without_images(descriptions)]
 
     def guide(self, scores: Tensor, evidence: Evidence) -> Tensor:
         seen, told = evidence.logits.softmax(-1), evidence.branches[0].softmax(-1)

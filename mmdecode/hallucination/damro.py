@@ -10,8 +10,8 @@ from mmdecode.core.contrast import contrast
 from mmdecode.core.method import Guide
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import EmbeddedPrompt, Visual
-from mmdecode.core.request import RequestState
 from mmdecode.core.scores import Evidence
+from mmdecode.core.state import RequestState
 from mmdecode.errors import UnsupportedError
 from mmdecode.hallucination import settings
 

@@ -11,7 +11,7 @@ from torchvision.transforms import functional as F
 
 from mmdecode.core import noise
 from mmdecode.core.prompt import Prompt, Visual
-from mmdecode.core.request import RequestState
+from mmdecode.core.state import RequestState
 
 
 def distorted(row: RequestState, method: str, kind: Hashable, distort: Callable[[Visual, int], Visual]) -> Prompt:

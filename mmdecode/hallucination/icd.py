@@ -6,8 +6,8 @@ from mmdecode.core.contrast import contrast
 from mmdecode.core.method import Guide
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt
-from mmdecode.core.request import RequestState
 from mmdecode.core.scores import Evidence
+from mmdecode.core.state import RequestState
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.wording import Wording
 

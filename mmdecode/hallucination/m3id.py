@@ -7,8 +7,8 @@ from mmdecode.core.contrast import contrast
 from mmdecode.core.host import send
 from mmdecode.core.method import Guide
 from mmdecode.core.prompt import Prompt
-from mmdecode.core.request import RequestState
 from mmdecode.core.scores import Evidence
+from mmdecode.core.state import RequestState
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.wording import Wording
 

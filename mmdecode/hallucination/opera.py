@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mmdecode.core.context import MethodContext
 from mmdecode.core.host import send
-from mmdecode.core.method import Method, Script, Search
-from mmdecode.core.request import RequestState
+from mmdecode.core.method import Method, Search
+from mmdecode.core.results import Beam
 from mmdecode.core.scores import Pick, Scores
-from mmdecode.engine.engine import Engine
+from mmdecode.core.state import RequestState
 from mmdecode.hallucination import settings
-from mmdecode.search.beam import Beam, Beams, BeamSearch
+from mmdecode.search.beam import Beams, BeamSearch
+from mmdecode.search.script import Script
 
 _OPENING = 10  # tokens that get a bonus for looking at the image instead of a penalty, and are never taken back
 _MOST_PENALTY = 65504.0  # the largest float16, in which the authors hold it
@@ -49,7 +51,7 @@ class OPERA(Method):
     def beam_width(self) -> int:
         return self.beams
 
-    def search(self, engine: Engine) -> Search:
+    def search(self, engine: MethodContext) -> Search:
         return _Search(self, engine)
 
 
@@ -107,7 +109,7 @@ class _Retrospection:
 class _Search(Script, BeamSearch):
     """One pass per token scores every beam's candidates. The winners' logits from it serve the next token."""
 
-    def __init__(self, method: OPERA, engine: Engine) -> None:
+    def __init__(self, method: OPERA, engine: MethodContext) -> None:
         super().__init__(replace(engine.beams, width=method.beams))
         self.method = method
         self.layer = engine.adapter.depth - 1

@@ -9,8 +9,8 @@ from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.contrast import divergence, plausible
 from mmdecode.core.method import Guide
 from mmdecode.core.model import Adapter
-from mmdecode.core.request import RequestState
 from mmdecode.core.scores import Evidence
+from mmdecode.core.state import RequestState
 from mmdecode.errors import UnsupportedError
 from mmdecode.hallucination import settings
 

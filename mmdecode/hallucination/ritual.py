@@ -9,8 +9,8 @@ from mmdecode.core.controls import Control, Sharpening
 from mmdecode.core.method import Guide
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt, Visual
-from mmdecode.core.request import RequestState
 from mmdecode.core.scores import Evidence
+from mmdecode.core.state import RequestState
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.distortions import TRANSFORMS, distorted
 

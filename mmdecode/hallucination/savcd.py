@@ -9,11 +9,11 @@ from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.contrast import contrast
-from mmdecode.core.method import Guide
+from mmdecode.core.method import Guide, WithSideRequests
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt, Visual
-from mmdecode.core.request import RequestState
 from mmdecode.core.scores import Evidence
+from mmdecode.core.state import RequestState
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.distortions import distorted, noised
 from mmdecode.hallucination.wording import Wording, closing, shared_answer
@@ -112,7 +112,7 @@ class SAVCD(Guide):
         elif self.distortion == "invert":
             settings.check_processor(adapter)
 
-    def branches(self, row: RequestState) -> list[Prompt]:
+    def branches(self, row: RequestState) -> WithSideRequests[list[Prompt]]:
         if not row.prompt.images:
             return [row.prompt]
         adapter, name = VisionAdapter.of(row.engine.adapter), self.distortion
@@ -120,7 +120,7 @@ class SAVCD(Guide):
             words = Wording(row)
             text = _INSTRUCTION.format(question=words.question)
             prompt = adapter.chat([{"role": "user", "content": [{"type": "text", "text": text}]}], [])
-            name = chosen(shared_answer(row, prompt, _REPLY_TOKENS))
+            name = chosen((yield from shared_answer(row, prompt, _REPLY_TOKENS)))
         row.stats.counts[f"savcd_{name}"] = 1
         return [distorted(row, "savcd", name, partial(distort, adapter, name))]
 

@@ -5,8 +5,8 @@ from torch import Tensor
 from mmdecode.core.contrast import contrast
 from mmdecode.core.method import Guide
 from mmdecode.core.prompt import Prompt
-from mmdecode.core.request import RequestState
 from mmdecode.core.scores import Evidence
+from mmdecode.core.state import RequestState
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.distortions import distorted, noised
 

@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 from mmdecode.core.contrast import nucleus
-from mmdecode.core.method import Guide
+from mmdecode.core.method import Guide, WithSideRequests
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt
-from mmdecode.core.request import Choice, RequestState
+from mmdecode.core.results import Choice
 from mmdecode.core.scores import Evidence
+from mmdecode.core.state import RequestState
 from mmdecode.errors import require
 from mmdecode.hallucination import settings
-from mmdecode.hallucination.wording import Wording, closing, consult
+from mmdecode.hallucination.wording import Wording, closing, side_request
 from mmdecode.utils.templates import fill
 
 _MOST_CANDIDATES = 256  # spares a sort of the whole vocabulary
@@ -45,7 +46,7 @@ class VDGD(Guide):
         super().check(adapter)
         closing(adapter)  # needs the processor and its chat template
 
-    def prepare(self, row: RequestState) -> Prompt:
+    def prepare(self, row: RequestState) -> WithSideRequests[Prompt]:
         if not row.prompt.images:
             return row.prompt
 
@@ -54,8 +55,8 @@ class VDGD(Guide):
             row.state[self] = step.maximum(row.state.get(self, step))
 
         words = Wording(row)
-        prompt = words.asking(fill(self.instruction, words.question))
-        return words.preceded_by(consult(row, prompt, self.length, note))
+        description = yield side_request(row, fill(self.instruction, words.question), self.length, note)
+        return words.preceded_by(description.text)
 
     def start(self, row: RequestState) -> Tensor | None:
         """Each token's highest log-probability over the description's steps: minus its least KL divergence."""

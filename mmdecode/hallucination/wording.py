@@ -5,10 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core.method import WithSideRequests
 from mmdecode.core.model import Adapter
+from mmdecode.core.params import SamplingParams
 from mmdecode.core.prompt import Prompt
-from mmdecode.core.request import Choice, Request, RequestState
-from mmdecode.engine.engine import Engine
+from mmdecode.core.request import Request
+from mmdecode.core.results import Choice
+from mmdecode.core.state import RequestState
 from mmdecode.errors import require
 
 _PROBE = "mmdecode-probe"
@@ -70,20 +73,36 @@ class Wording:
         return replace(self.prompt, ids=tuple(ids), images=())
 
 
-def consult(row: RequestState, prompt: Prompt, length: int, annotate: Callable[[Choice], Any] | None = None) -> str:
-    """The model's plain greedy answer to another prompt. Its passes count towards the row's."""
-    outer = row.engine
-    request = Request(prompt, length, end_tokens=row.request.end_tokens, annotate=annotate)
-    (side,) = Engine(outer.adapter, memory=outer.memory, runtime=outer.runtime).run([request])
-    row.stats.passes += side.stats.passes
-    row.stats.counts["side_passes"] = row.stats.counts.get("side_passes", 0) + side.stats.passes
-    return VisionAdapter.of(outer.adapter).text(side.tokens).strip()
+def side_request(
+    row: RequestState,
+    text: str,
+    max_new_tokens: int = 1,
+    annotate: Callable[[Choice], Any] | None = None,
+) -> Request:
+    """A fresh question about a request's images, for a hook to yield. It starts from their cached keys and values.
+
+    It sees neither the request's question nor its answer, and is decoded greedily with no method. What `annotate`
+    makes of each token is in the output's `notes`.
+    """
+    if row.prompt.images:
+        prompt = Wording(row).asking(text)
+    else:
+        message = {"role": "user", "content": [{"type": "text", "text": text}]}
+        prompt = VisionAdapter.of(row.engine.adapter).chat([message], [])
+    return _plain(row, prompt, max_new_tokens, annotate=annotate)
 
 
-def shared_answer(row: RequestState, prompt: Prompt, length: int) -> str:
-    """`consult`, once for all the requests that ask the same."""
-    ends = row.request.end_tokens
-    return row.recall(
-        lambda: ("answer", prompt.ids, *(visual.key for visual in prompt.images), length, ends),
-        lambda: consult(row, prompt, length),
-    )
+def shared_answer(row: RequestState, prompt: Prompt, length: int) -> WithSideRequests[str]:
+    """The model's plain greedy answer to another prompt, made once for all the requests that ask the same."""
+    memory = row.engine.memory
+    key = ("answer", prompt.ids, *(visual.key for visual in prompt.images), length, row.request.end_tokens)
+    text: str | None = None if memory is None else memory.get(key)
+    if text is None:
+        text = (yield _plain(row, prompt, length, share_key=key)).text
+        if memory is not None:
+            memory.put(key, text)
+    return str(text)
+
+
+def _plain(row: RequestState, prompt: Prompt, length: int, **fields: Any) -> Request:
+    return Request(prompt, SamplingParams(length, end_tokens=row.request.end_tokens), **fields)

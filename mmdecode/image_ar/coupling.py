@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from mmdecode.core import noise
+from mmdecode.core.drafts import Verification
 from mmdecode.core.host import send
 from mmdecode.core.scores import Pick
 from mmdecode.image_ar.window import Refining, Window
-from mmdecode.search.sampler import TreeSampler, Verification
+from mmdecode.search.sampler import TreeSampler
 
 
 def draw(weights: Tensor, uniform: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from mmdecode.adapters.generators.base import CONTINUOUS, Frame, Generator, Pict
 from mmdecode.core.host import send
 from mmdecode.core.method import Guide
 from mmdecode.core.prompt import Prompt
-from mmdecode.core.request import RequestState
 from mmdecode.core.scores import Evidence
+from mmdecode.core.state import RequestState
 from mmdecode.errors import require
 
 

@@ -1,9 +1,10 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal, get_args
 
-from mmdecode.core.method import Drafter, Proposer, Search
+from mmdecode.core.context import MethodContext
+from mmdecode.core.drafts import Proposer
+from mmdecode.core.method import Drafter, Search
 from mmdecode.core.model import Adapter
-from mmdecode.engine.engine import Engine
 from mmdecode.errors import UnsupportedError, require, unknown
 from mmdecode.image_ar.coupling import Coupling, Redrawing
 from mmdecode.image_ar.window import Init, Refining
@@ -47,12 +48,12 @@ class Jacobi(Drafter):
         if self.init == "above" and adapter.makes == "text":
             raise UnsupportedError("Text has no token above another. Use Jacobi's init=left or init=random.")
 
-    def drafting(self, engine: Engine) -> Proposer:
+    def drafting(self, engine: MethodContext) -> Proposer:
         if self.variant == "sjd":
             return Redrawing(self.init or "random", engine.adapter.vocabulary)
         return Refining(self.init or "above", engine.adapter.vocabulary)
 
-    def search(self, engine: Engine) -> Search | None:
+    def search(self, engine: MethodContext) -> Search | None:
         if self.variant == "identical":
             return None
         if sum(isinstance(method, Drafter) for method in engine.methods) > 1:

@@ -16,7 +16,7 @@ from mmdecode.adapters.generators.denoiser import Chain, Denoiser, schedule
 from mmdecode.core import noise
 from mmdecode.core.host import send
 from mmdecode.core.method import Method
-from mmdecode.core.request import Stats
+from mmdecode.core.results import Stats
 
 
 class Iteration(NamedTuple):

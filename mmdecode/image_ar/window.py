@@ -10,11 +10,10 @@ from typing import Literal
 from torch import Tensor
 
 from mmdecode.adapters.generators.base import Frame, PicturePrompt
-from mmdecode.core.method import Guess, Proposer
+from mmdecode.core.drafts import Guess, Proposer, Verification
 from mmdecode.core.noise import derive
-from mmdecode.core.request import RequestState
 from mmdecode.core.scores import Pick
-from mmdecode.search.sampler import Verification
+from mmdecode.core.state import RequestState
 
 Init = Literal["left", "above", "random"]
 
@@ -32,8 +31,7 @@ class Window:
 
     @staticmethod
     def of(row: RequestState) -> Window:
-        window: Window = row.state.get(Window) or row.state.setdefault(Window, Window())
-        return window
+        return row.own(Window, Window)
 
 
 def worth(window: float) -> float:
@@ -112,6 +110,9 @@ class Refining(Proposer):
                 window.sources.pop(position, None)
         if rows:
             self.rate.observe(len(picks) / len(rows), sum(len(verdict.paths[row]) for row in rows) / len(rows))
+
+    def release(self, row: RequestState) -> None:
+        self._offered.pop(row, None)
 
     def improve(self, picks: Sequence[Pick], verdict: Verification) -> list[int]:
         return verdict.choices(picks)

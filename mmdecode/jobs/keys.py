@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmdecode.core.base import MethodBase
-from mmdecode.core.method import Drafter, Dropper, Guide, Method
+from mmdecode.core.method import Drafter, Dropper, Guard, Guide, Intervention, Method
 from mmdecode.core.notation import outline
 from mmdecode.errors import require
 from mmdecode.jobs.manifest import NO_KEY
@@ -38,7 +38,7 @@ def stored_key(method: Method) -> str:
 def only_drafts(method: Method) -> bool:
     """Whether the answers are the same with and without it."""
     hooks = all(getattr(type(method), name) is getattr(Method, name) for name in ("prepare", "search"))
-    return hooks and isinstance(method, Drafter) and not isinstance(method, Guide | Dropper)
+    return hooks and isinstance(method, Drafter) and not isinstance(method, Guide | Dropper | Intervention | Guard)
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,8 @@ from mmdecode.api.splitting import unquote
 from mmdecode.defaults import DEFAULT_MODEL
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.jobs.settings import Settings
-from mmdecode.jobs.table_saving import TableTolerantWorker
 from mmdecode.jobs.tasks import Photos, Task, fingerprint
-from mmdecode.jobs.worker import own_memory, with_table
+from mmdecode.jobs.worker import Worker, own_memory, with_table
 from mmdecode.utils.images import open_image
 
 _OTHERS = ("until", "image_aspect_ratio", "use_cache")  # generation options that mean nothing to transformers here
@@ -74,7 +73,7 @@ class MMDecode(lmms):
         with tqdm(total=len(requests), unit="request", disable=self.rank > 0 or not self.settings.progress) as bar:
             for options, photos in groups.items():
                 settings = replace(self.settings, options=self._options(json.loads(options)))
-                worker = TableTolerantWorker(self.vlm, self.methods, settings, self.memory)
+                worker = Worker(self.vlm, self.methods, settings, self.memory)
                 worker.answer(self._tasks(requests, list(photos.values())), report)
                 worker.save_table()
                 if worker.table_error:  # raising it would lose the answers

@@ -1,16 +1,15 @@
 """Prompts for many questions about one photo, which is read and prepared once."""
 
 import hashlib
-from dataclasses import replace
 from pathlib import Path
 
 from PIL.Image import Image, new
 
-from mmdecode.api.chat import conversation
-from mmdecode.api.vlm import InputProcessor
+from mmdecode.api.inputs import InputProcessor
+from mmdecode.api.messages import conversation
+from mmdecode.api.splicing import PromptSplicer
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.prompt import Prompt
-from mmdecode.engine.engine import check_length
 from mmdecode.errors import ImageError, require
 from mmdecode.jobs.tasks import Photos
 from mmdecode.utils.images import open_image
@@ -19,10 +18,10 @@ _BLANK = new("RGB", (1, 1))  # stands in for a photo while the chat template is 
 
 
 class Prompts:
-    def __init__(self, asking: InputProcessor, memory: EncoderCache) -> None:
-        self.asking, self.memory = asking, memory
-        self._special = frozenset(asking.adapter.processor.tokenizer.added_tokens_decoder)
-        asking.adapter.render(conversation(_BLANK, "", asking.system)[0])  # a failure here would be every record's
+    def __init__(self, inputs: InputProcessor, memory: EncoderCache) -> None:
+        self.inputs = inputs
+        self._splicer = PromptSplicer(inputs.adapter, memory)
+        inputs.adapter.render(conversation(_BLANK, "", inputs.system)[0])  # a failure here would be every record's
         self._photos: Photos = ()
         self._opened: list[Image] = []
         self._hash = b""
@@ -35,26 +34,16 @@ class Prompts:
         return self._hash
 
     def make(self, photos: Photos, question: str) -> Prompt:
-        """What `InputProcessor.prompt` gives. Only the words after the last image are tokenised anew."""
-        asking, adapter = self.asking, self.asking.adapter
-        content = self.content(photos)
-        blanks = [_BLANK] * len(photos)
-        short = adapter.tokenize(adapter.render(conversation(blanks, question, asking.system)[0]))
-        splits = adapter.image_token in short and not any(marker in question for marker in adapter.markers)
-        cut = len(short) - short[::-1].index(adapter.image_token) if splits else len(short)
-        key, tail = ("prompt", content, asking.max_side, short[:cut]), short[cut:]
-        head: Prompt | None = self.memory.get(key)
-        if head is not None:
-            prompt = replace(head, ids=head.ids + tail)
-            check_length(adapter, prompt)
-            return prompt
-        self._opened = self._opened or [open_image(photo) for photo in photos]
-        prompt = asking.prompt(self._opened, question)
-        at = len(prompt.ids) - len(tail)
-        # No token reaches across a special one, so after it any other question is tokenised just as it is here.
-        if splits and at > 0 and prompt.ids[at:] == tail and prompt.ids[at - 1] in self._special:
-            self.memory.put(key, replace(prompt, ids=prompt.ids[:at]))
-        return prompt
+        """What `InputProcessor.prompt` gives."""
+        inputs = self.inputs
+        key = (self.content(photos), inputs.max_side)
+        messages, _ = conversation([_BLANK] * len(photos), question, inputs.system)
+
+        def prepare() -> Prompt:
+            self._opened = self._opened or [open_image(photo) for photo in photos]
+            return inputs.prompt(self._opened, question)
+
+        return self._splicer.prompt(messages, key, prepare)
 
 
 def _hash(photo: str | bytes) -> bytes:

@@ -11,13 +11,14 @@ from unittest import mock
 
 import torch
 
+from mmdecode import compat
 from mmdecode.core.method import Method
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.identity import identify
 from mmdecode.jobs.plan import chunks
 from mmdecode.jobs.settings import Settings
-from mmdecode.jobs.table_saving import TableTolerantWorker
 from mmdecode.jobs.tasks import Task
+from mmdecode.jobs.worker import Worker
 
 Results = list[tuple[int, dict[str, Any]]]
 
@@ -36,7 +37,7 @@ class Actor:
         self.failure: MMDecodeError | None = None
         try:
             vlm = settings.load()
-            self.worker = TableTolerantWorker(vlm, methods, settings)
+            self.worker = Worker(vlm, methods, settings)
             self.origin = identify(vlm, settings), str(vlm.model.device)
         except MMDecodeError as error:
             self.failure = error  # for the driver to tell, without Ray's traceback
@@ -94,9 +95,9 @@ class Pool:
             ray.init(**quiet)
             return
         stack.enter_context(mock.patch.dict(os.environ, _PRIVATE))
-        stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(mock.patch(compat.RAY_CLUSTER_SWITCH, False))
         # Even with the dashboard and usage statistics off, this server would query cloud providers' metadata hosts.
-        with mock.patch("ray._private.node.Node.start_api_server"):
+        with mock.patch(compat.RAY_API_SERVER):
             cores = max(self.settings.workers or 1, torch.get_num_threads())
             ray.init("local", num_cpus=cores, include_dashboard=False, object_store_memory=2**28, **quiet)
 

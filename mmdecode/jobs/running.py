@@ -198,14 +198,12 @@ class _Run:
     def _here(self) -> None:
         from mmdecode.core.encoder_cache import EncoderCache
         from mmdecode.jobs.identity import identify
-        from mmdecode.jobs.table_saving import TableTolerantWorker
+        from mmdecode.jobs.worker import Worker
 
         settings, team = self.settings, self.team
         vlm = settings.load(team.device)
         memory = EncoderCache(settings.cache_mb * 2**20) if len(self.sets) > 1 else None
-        workers = [
-            TableTolerantWorker(vlm, own.methods, own.settings, own.variant.memory or memory) for own in self.sets
-        ]
+        workers = [Worker(vlm, own.methods, own.settings, own.variant.memory or memory) for own in self.sets]
         team.lead(lambda: self._begin(identify(vlm, settings), str(vlm.model.device), team.size))
         for own in self.sets if team.rank else ():
             folder = parts_folder(own.path)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from mmdecode import compat
 from mmdecode.errors import MMDecodeError
 from mmdecode.jobs.settings import Settings
 
@@ -57,7 +58,7 @@ class Accelerated(Team):
     def close(self) -> None:
         if self._own:
             self._state.destroy_process_group()
-            type(self._state)._reset_state()
+            compat.reset_process_state(self._state)
 
 
 def join(settings: Settings) -> Team:

@@ -1,26 +1,26 @@
 """Answering tasks on one model. Every way of running, in one process or many, goes through this class."""
 
-import gc
 import math
 import os
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.api import specs
-from mmdecode.api.vlm import VLM, InputProcessor
+from mmdecode.api.call import Call
+from mmdecode.api.vlm import VLM
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.host import send
 from mmdecode.core.method import Method
 from mmdecode.core.noise import derive
-from mmdecode.core.request import Choice, Request, RequestState
-from mmdecode.errors import MMDecodeError, require
+from mmdecode.core.outputs import RequestOutput
+from mmdecode.core.request import Request
+from mmdecode.core.results import Choice
+from mmdecode.engine.config import EngineConfig
+from mmdecode.errors import MMDecodeError, is_out_of_memory, require
 from mmdecode.jobs.prompts import Prompts
 from mmdecode.jobs.settings import Settings
 from mmdecode.jobs.tasks import Task, jsonable
@@ -32,8 +32,11 @@ _SAVE_SECONDS = 60.0  # between saves of the draft table
 
 
 def own_memory(settings: Settings) -> EncoderCache:
-    """Tasks come photo by photo, so only what the current batch has touched is ever asked for again."""
-    return EncoderCache(settings.cache_mb * 2**20, entries=max(64, 8 * settings.batch_size))
+    """Tasks come photo by photo, so only what the current batch has touched is ever asked for again.
+
+    The other half of `cache_mb` is the prefix cache's.
+    """
+    return EncoderCache(settings.cache_mb * 2**19, entries=max(64, 8 * settings.batch_size))
 
 
 def with_table(methods: Sequence[Method], settings: Settings) -> list[Method]:
@@ -77,59 +80,65 @@ class Worker:
     def __init__(
         self, vlm: VLM, methods: Sequence[Method], settings: Settings, memory: EncoderCache | None = None
     ) -> None:
+        for name in ("explain", "show_kept"):
+            require(not settings.options.get(name), f"A run's output has no place for {name}. Use ask or ask_many.")
         self.settings = settings
         self.memory = own_memory(settings) if memory is None else memory
-        if vlm.model.dtype == torch.float32 if settings.draft is None else settings.draft:
-            methods = specs.with_drafter(methods, settings.options.get("num_beams"))
-        self.asking = InputProcessor(
-            vlm, methods, batch_size=settings.batch_size, memory=self.memory, **settings.options
+        config = EngineConfig(
+            prefix_cache_bytes=settings.cache_mb * 2**19,
+            prefix_cache_entries=4 * settings.batch_size,
+            cache_answers=False,
+            detokenize=False,
         )
-        self.engine = self.asking.engine
+        self.call = Call(
+            vlm.adapter,
+            True,
+            config,
+            methods=methods,
+            draft="auto" if settings.draft is None else settings.draft,
+            batch_size=settings.batch_size,
+            memory=self.memory,
+            **settings.options,
+        )
+        self.engine = self.call.engine
         self.notify: Callable[[str], None] = lambda message: None
-        self._prompts = Prompts(self.asking, self.memory)
-        self._margin = Margin(self.asking.adapter)
-        self._pattern: Request | None = None
+        self.table_error: OSError | None = None  # of the latest attempt to save the draft table
+        self._prompts = Prompts(self.call, self.memory)
+        self._margin = Margin(self.call.adapter)
         self._saved = time.monotonic()
 
     def answer(self, tasks: Iterable[Task], report: Report) -> None:
         """Report each task once, as it finishes: with an `answer`, or with an `error` of its own."""
-        source, again = iter(tasks), deque[Task]()
-        while True:
-            flying: dict[int, Task] = {}
-            try:
-                for row in self.engine.run(self._requests(again, source, flying, report)):
-                    report(flying.pop(row.request.tag).number, self._result(row))
-                    if time.monotonic() - self._saved > _SAVE_SECONDS:
-                        self.save_table()
-                return
-            except (MMDecodeError, MemoryError, RuntimeError) as error:
-                refused, cause = isinstance(error, MMDecodeError), str(error)
-                if not flying or not (refused or _out_of_memory(error)):
-                    raise
-            # Outside the handler, whose traceback would keep the failed pass's tensors alive.
-            if not refused:
-                self._release()
-            if len(flying) == 1 and (refused or self.engine.batch_size == 1):
-                (task,) = flying.values()
-                advice = "" if refused else "Out of memory, even alone. Try a smaller --max-side. "
-                report(task.number, {"error": advice + cause, "seed": self._seed(task)})
-            elif refused:
-                for task in flying.values():
-                    self.answer([task], report)
-            else:
-                self.engine.batch_size = max(1, self.engine.batch_size // 2)
-                self.notify(f"Out of memory; going on with batches of {self.engine.batch_size}.")
-                again.extendleft(reversed(flying.values()))
+        scheduler = self.engine.scheduler
+        batch_size = scheduler.max_requests
+        for output in self.engine.run(self._requests(tasks, report)):
+            report(output.tag, self._result(output))
+            if scheduler.max_requests < batch_size:
+                batch_size = scheduler.max_requests
+                self.notify(f"Out of memory; going on with batches of {batch_size}.")
+            if time.monotonic() - self._saved > _SAVE_SECONDS:
+                self.save_table()
+        self.engine.executor.prefix_cache.clear()  # the next tasks are about other photos
 
-    def _requests(
-        self, again: deque[Task], source: Iterator[Task], flying: dict[int, Task], report: Report
-    ) -> Iterator[Request]:
-        while task := again.popleft() if again else next(source, None):
-            flying[task.number] = task
+    def save_table(self) -> None:
+        """A table only saves time, so failing to write it costs no answers. The owner tells of it at the end."""
+        self._saved = time.monotonic()
+        self.table_error = None
+        if self.settings.draft_table is not None:
+            ngram = next(method for method in self.call.methods if isinstance(method, NGram))
+            try:
+                ngram.table.save(self.settings.draft_table)
+            except OSError as error:
+                self.table_error = error
+
+    def _requests(self, tasks: Iterable[Task], report: Report) -> Iterator[Request]:
+        for task in tasks:
             try:
                 request = self._request(task)
             except ValueError as error:  # processors refuse odd images with these
-                report(flying.pop(task.number).number, {"error": str(error), "seed": self._seed(task)})
+                report(task.number, {"error": str(error), "seed": self._seed(task)})
+            except (MemoryError, RuntimeError) as error:
+                report(task.number, _failure(error, self._seed(task)))
             else:
                 yield request
 
@@ -137,34 +146,28 @@ class Worker:
         return derive(self.settings.seed or 0, "record", task.identity)
 
     def _request(self, task: Task) -> Request:
-        fields: dict[str, Any] = {"created": time.perf_counter(), "seed": self._seed(task), "tag": task.number}
-        prompt = self._prompts.make(task.photos, task.prompt)
-        fields["image_seed"] = derive(self.settings.seed or 0, "photo", self._prompts.content(task.photos))
-        # Rules that read neither prompt nor history serve every request, and are then applied to all rows at once.
-        pattern = self._pattern or self.asking.request(prompt, 0)
-        if pattern.rules.pure and "max_length" not in self.asking.options:
-            self._pattern = pattern
-        return replace(pattern, prompt=prompt, annotate=self._margin if task.yes_no else None, **fields)
+        created = time.perf_counter()
+        return self.call.request(
+            self._prompts.make(task.photos, task.prompt),
+            self._seed(task),
+            created=created,
+            tag=task.number,
+            image_seed=derive(self.settings.seed or 0, "photo", self._prompts.content(task.photos)),
+            annotate=self._margin if task.yes_no else None,
+        )
 
-    def _result(self, row: RequestState) -> dict[str, Any]:
-        answer = self.asking.answer(row)
-        margin = {"margin": Margin.read(row.notes[0])} if row.request.annotate else {}
-        return {"answer": answer.text, **margin, "seed": answer.seed, "stats": jsonable(dict(answer.stats))}
-
-    def _release(self) -> None:
-        self.memory.clear()
-        gc.collect()
-        if self.asking.adapter.device.type != "cpu":
-            torch.get_device_module(self.asking.adapter.device).empty_cache()
-
-    def save_table(self) -> None:
-        self._saved = time.monotonic()
-        if self.settings.draft_table is not None:
-            ngram = next(method for method in self.engine.methods if isinstance(method, NGram))
-            ngram.table.save(self.settings.draft_table)
+    def _result(self, output: RequestOutput) -> dict[str, Any]:
+        request = output.row.request
+        if output.error is not None:
+            return _failure(output.error, request.seed)
+        margin = {"margin": Margin.read(output.notes[0])} if request.annotate and output.notes else {}
+        return {"answer": output.text, **margin, "seed": request.seed, "stats": jsonable(dict(output.stats))}
 
 
-def _out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator has an exception of its own."""
-    phrases = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(part in str(error) for part in phrases)
+def _failure(error: Exception, seed: int) -> dict[str, Any]:
+    """A record's line. Any error but a refusal or a lack of memory is a fault in the code, and ends the run."""
+    if is_out_of_memory(error):
+        return {"error": f"Out of memory, even alone. Try a smaller --max-side. {error}", "seed": seed}
+    if isinstance(error, MMDecodeError):
+        return {"error": str(error), "seed": seed}
+    raise error

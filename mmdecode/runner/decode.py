@@ -1,135 +1,264 @@
-"""One decoding pass: the new tree nodes of every lane, packed along one axis."""
+"""A decoding pass: the new tree nodes of every sequence, packed along one axis.
+
+Everything is worked out on the host, so nothing is read back from the device.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
 
 from mmdecode.core.host import send
 from mmdecode.core.model import Adapter, Rotary, Runtime
-from mmdecode.runner.kv_cache import Cache, Stage, aligned, bucket
+from mmdecode.runner import attention
+from mmdecode.runner.interface import DecodeItem, Place
+from mmdecode.runner.kv_cache import CacheSlot, KVCache, Pool, aligned, bucket
+from mmdecode.runner.masks import Places, visibility
+from mmdecode.runner.rotary import rotary_table
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """Which node of which item each of the T tokens is. Padding repeats the last token, and so changes nothing."""
+
+    counts: Places  # [items]
+    starts: Places  # [items]
+    token: Places  # [T] index among the real tokens
+    item: Places  # [T]
+    rank: Places  # [T] among its item's new nodes
+    static: bool
+
+    @classmethod
+    def of(cls, counts: Sequence[int], static_lanes: int | None) -> Packing:
+        starts = np.cumsum([0, *counts])
+        size = int(starts[-1]) if static_lanes is None else static_lanes * bucket(max(counts))
+        token = np.minimum(np.arange(size), starts[-1] - 1)
+        item = np.repeat(np.arange(len(counts)), counts)[token]
+        return cls(np.array(counts), starts[:-1], token, item, token - starts[item], static_lanes is not None)
+
+    def rows(self, item: int) -> slice:
+        return slice(int(self.starts[item]), int(self.starts[item] + self.counts[item]))
+
+
+@dataclass(frozen=True, eq=False)
+class LayerGroup:
+    """Neighbouring layers in which every sequence of the pass stays in one cache slot."""
+
+    layers: range
+    slots: Sequence[CacheSlot]  # per item
+    entries: Places  # [T] where in its lane each token's key and value go
+    positions: Places  # [T]
+    on_device: Tensor  # [T] the positions again
+
+
+@dataclass(frozen=True, eq=False)
+class Rectangle:
+    """One pool's tokens as [lanes, nodes], so that a single attention call serves them."""
+
+    store: Tensor
+    first_layer: int
+    lanes: int
+    nodes: int
+    cells: Tensor | None  # [lanes * nodes] the token in each cell; `None` if that is all tokens in order
+    writers: Tensor | None  # the tokens whose keys and values go into this pool; `None` for all
+    lane: Tensor  # [writers]
+    entry: Tensor  # [writers]
+    mask: Tensor  # [lanes, nodes, width]
 
 
 @dataclass(eq=False)
 class AttentionMetadata:
-    """How the T new tokens meet one stage of the cache, under one attention window."""
+    """How the new tokens meet the cache, in one layer group and under one attention window."""
 
-    store: Tensor
-    first_layer: int
-    lane: Tensor  # [T]
-    slot: Tensor  # [T]
+    packing: Packing
+    group: LayerGroup
     mask: Tensor  # [T, width], additive
     rotary: Rotary | None
-    folded: Tensor | None = None  # the mask as `Step.attend` needs it, made by the first layer that does
-    native: Any = None  # likewise, for a runtime that attends by itself
+    rectangles: list[Rectangle] | None = None  # made by the first layer that needs them
+    order: Tensor | None = None  # [T] each token's cell, counted through the rectangles; `None` if that is itself
+    folded: list[Tensor] | None = None  # their masks, repeated for the heads that share a key
+    native: Any = None  # for a kernel that attends by itself
+
+    def arrange(self) -> list[Rectangle]:
+        if self.rectangles is None:
+            self.rectangles, order, cells = [], np.empty_like(self.packing.item), 0
+            for pool in dict.fromkeys(slot.pool for slot in self.group.slots):
+                rectangle = self._rectangle(pool, order, cells)
+                self.rectangles.append(rectangle)
+                cells += rectangle.lanes * rectangle.nodes
+            if len(self.rectangles) > 1 or self.rectangles[0].cells is not None:
+                self.order = send(order, self.mask.device)
+        return self.rectangles
+
+    def _rectangle(self, pool: Pool, order: Places, first_cell: int) -> Rectangle:
+        """Also fills in the `order` of this pool's tokens."""
+        packing, device = self.packing, self.mask.device
+        lane_of_item = np.array([slot.lane if slot.pool is pool else -1 for slot in self.group.slots])
+        (items,) = (lane_of_item >= 0).nonzero()
+        (writers,) = (lane_of_item[packing.item] >= 0).nonzero()
+        lane, entry = lane_of_item[packing.item[writers]], self.group.entries[writers]
+        lanes, nodes, width = int(lane.max()) + 1, int(packing.counts[items].max()), aligned(int(entry.max()) + 1)
+        if packing.static:
+            lanes, nodes, width = pool.lanes, bucket(int(packing.counts.max())), pool.capacity
+
+        # A cell that no token fills borrows one, so that its softmax is defined. Its result is not read.
+        cells = np.full(lanes * nodes, writers[0])
+        cells[lane * nodes + packing.rank[writers]] = writers
+        order[writers] = first_cell + lane * nodes + packing.rank[writers]
+        everything = len(writers) == len(packing.item)
+        in_order = everything and not packing.static and np.array_equal(cells, writers)
+        sent_cells = None if in_order else send(cells, device)
+        mask = self.mask[:, :width] if sent_cells is None else self.mask[sent_cells, :width]
+        sent_lane, sent_entry = send(np.stack([lane, entry]), device)
+        sent_writers = None if everything else send(writers, device)
+        shaped = mask.unflatten(0, (lanes, nodes))
+        return Rectangle(
+            pool.store, pool.layers.start, lanes, nodes, sent_cells, sent_writers, sent_lane, sent_entry, shaped
+        )
 
 
-class Step:
-    """A `ForwardContext` over the cache. Nothing is read back from the device."""
+class DecodeContext:
+    """A `StepContext`. The items' sequences must have been prepared by the cache."""
 
-    def __init__(self, cache: Cache, adapter: Adapter, runtime: Runtime, watches: Collection[int] = ()) -> None:
-        trees = [lane.row.tree for lane in cache.lanes]
-        counts = [len(tree) - tree.cached for tree in trees]
-        self.nodes = bucket(max(counts)) if cache.static else max(counts)
-        cache.reserve(self.nodes if cache.static else 0)
-        # With static shapes, every lane that the cache has room for is padded to the same number of nodes.
-        spans = [self.nodes] * cache.stages[0].store.shape[2] if cache.static else counts
-        starts = np.cumsum([0, *spans])
-        self.lanes = len(spans)
-        self.offsets = {lane: int(starts[lane.index]) - lane.row.tree.cached for lane in cache.lanes}
-        self.watches = tuple(watches)
+    def __init__(self, adapter: Adapter, runtime: Runtime, cache: KVCache, items: Sequence[DecodeItem]) -> None:
+        self.items = items
+        self.sequences = [cache.sequences[item.seq] for item in items]
         self.attention: dict[int, Tensor] = {}
+        edits = [edit for item in items for edit in item.edits]
+        watched = {layer for item in items for layer in item.watches}
+        self.written_out = tuple(watched.union(*(edit.layers for edit in edits if edit.scores is not None)))
+        self.edited = tuple(set[int]().union(*(edit.layers for edit in edits if edit.hidden is not None)))
 
-        lane = np.repeat(np.arange(self.lanes), spans)
-        rank = np.arange(starts[-1]) - starts[lane]
-        # Trees of unequal size are padded to a rectangle for attention alone.
-        self.padding: tuple[Tensor, Tensor] | None = None
-        if min(spans) < self.nodes:
-            padded = np.minimum(starts[:-1, None] + np.arange(self.nodes), starts[1:, None] - 1)
-            self.padding = (send(padded.ravel(), adapter.device), send(lane * self.nodes + rank, adapter.device))
+        lanes = bucket(max(len(items), self.sequences[0].slots[0].pool.lanes)) if cache.static else None
+        self.packing = Packing.of([len(item.inputs) for item in items], lanes)
+        self._depths = np.concatenate([item.depths[-len(item.inputs) :] for item in items])[self.packing.token]
+        groups = list(self._layer_groups(runtime.depth))
+        self.hidden = self._embed(adapter, groups[0].on_device.to(adapter.device))
+        self.metadata = [own for group in groups for own in self._metadata(runtime, group)]  # per layer
 
-        tokens, depths = np.zeros((2, starts[-1]), np.int64)
-        for tree, start, count in zip(trees, starts, counts, strict=False):
-            tokens[start : start + count] = tree.tokens[tree.cached :]
-            depths[start : start + count] = tree.depths[tree.cached :]
+    def _layer_groups(self, depth: int) -> Iterator[LayerGroup]:
+        firsts = {slot.pool.layers.start for sequence in self.sequences for slot in sequence.slots}
+        for first, stop in pairwise([*sorted(firsts), depth]):
+            slots = [sequence.slot(first) for sequence in self.sequences]
+            ends = np.array([sequence.entries(slot) for sequence, slot in zip(self.sequences, slots, strict=True)])
+            origins = np.array(
+                [own.layouts[first].next_position + own.length - own.prompt_tokens for own in self.sequences]
+            )
+            entries = ends[self.packing.item] + self.packing.rank
+            positions = origins[self.packing.item] + self._depths
+            yield LayerGroup(range(first, stop), slots, entries, positions, send(positions, slots[0].pool.store.device))
 
-        self.views: list[AttentionMetadata] = []
-        for stage in cache.stages:
-            first, device = stage.layers.start, stage.store.device
-            origins, ends = np.zeros((2, self.lanes), np.int64)
-            for item in cache.lanes:
-                origins[item.index] = item.positions[first] + item.row.trunk
-                ends[item.index] = item.lengths[first] + item.row.trunk + item.row.tree.cached
-            slots = ends[lane] + rank
-            table = send(np.stack([tokens, origins[lane] + depths, lane, slots]), device)
-            if first == 0:
-                self.hidden = adapter.embed(table[0].to(adapter.device), table[1].to(adapter.device))
-            width = stage.capacity if cache.static else aligned(int(slots.max()) + 1)
-            views: dict[int | None, AttentionMetadata] = {}
-            for layer in stage.layers:
-                window = runtime.window(layer)
-                if window not in views:
-                    hides = send(~_visible(cache, stage, starts, width, window), device)
-                    mask = stage.store.new_zeros(hides.shape).masked_fill_(hides, torch.finfo(stage.store.dtype).min)
-                    rotary = runtime.rotary(layer, self.hidden, table[1, :, None])
-                    views[window] = AttentionMetadata(stage.store, first, table[2], table[3], mask, rotary)
-                self.views.append(views[window])
+    def _embed(self, adapter: Adapter, positions: Tensor) -> Tensor:
+        """The items of a pass hold either all ids or all embeddings."""
+        given = [item.inputs for item in self.items if isinstance(item.inputs, Tensor)]
+        if given:
+            return torch.cat(given)[send(self.packing.token, adapter.device)]
+        tokens = np.concatenate([item.inputs for item in self.items])[self.packing.token]
+        return adapter.embed(send(tokens, adapter.device), positions)
+
+    def _metadata(self, runtime: Runtime, group: LayerGroup) -> Iterator[AttentionMetadata]:
+        by_window: dict[int | None, AttentionMetadata] = {}
+        like = group.slots[0].pool.store
+        for layer in group.layers:
+            window = runtime.window(layer)
+            if window not in by_window:
+                hides = send(~self._visible(group, window), like.device)
+                mask = like.new_zeros(hides.shape).masked_fill_(hides, torch.finfo(like.dtype).min)
+                rotary = rotary_table(runtime, layer, self.hidden, group.on_device[:, None], group.positions + 1)
+                by_window[window] = AttentionMetadata(self.packing, group, mask, rotary)
+            yield by_window[window]
+
+    def _visible(self, group: LayerGroup, window: int | None) -> NDArray[np.bool_]:
+        """[T, width]: a node sees its sequence's settled tokens, its ancestors and itself."""
+        static_width = max(slot.pool.capacity for slot in group.slots) if self.packing.static else 0
+        width = max(static_width, aligned(int(group.entries.max()) + 1))
+        visible = np.zeros((self.packing.counts.sum(), width), np.bool_)
+        for number, (item, sequence, slot) in enumerate(zip(self.items, self.sequences, group.slots, strict=True)):
+            settled = sequence.length - slot.dropped
+            keys = np.arange(settled + len(item.depths))
+            keys[settled:] = np.add(item.depths, settled)
+            own = visibility(keys[-len(item.inputs) :], keys, window, ancestors=item.visible)
+            visible[self.packing.rows(number), : len(keys)] = own
+        return visible[self.packing.token] if self.packing.static else visible
+
+    def _place(self, number: int, layer: int, visible: Tensor | None = None) -> Place:
+        sequence = self.sequences[number]
+        generated = sequence.length - sequence.prompt_tokens
+        positions = torch.from_numpy(generated + self._depths[self.packing.rows(number)] + 1)
+        return Place(layer, positions, sequence.layouts[layer], visible)
+
+    # What the layers call.
 
     def rotary(self, layer: int) -> Rotary | None:
-        return self.views[layer].rotary
+        return self.metadata[layer].rotary
+
+    def fusable(self, layer: int) -> AttentionMetadata | None:
+        return None if layer in self.written_out else self.metadata[layer]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        view = self.views[layer]
-        index, width = layer - view.first_layer, view.mask.shape[1]
-        view.store[index, :, view.lane, :, view.slot] = torch.stack([key, value], 1)
-        keys, values = view.store[index, :, : self.lanes, :, :width].unbind()
-
-        # The query heads that share a key head are folded into the node axis, so no key is copied.
+        metadata = self.metadata[layer]
+        rectangles = metadata.arrange()
         kv_heads, group = key.shape[1], query.shape[1] // key.shape[1]
-        if view.folded is None:
-            view.folded = self._pad(view.mask).repeat_interleave(group, 1)[:, None]
-        query = self._pad(query).unflatten(2, (kv_heads, group)).transpose(1, 2).flatten(2, 3)
-        if layer in self.watches:
-            weights = (query @ keys.transpose(2, 3) * scale + view.folded).softmax(-1, dtype=torch.float32)
-            self.attention[layer] = self._unfold(weights)
-            mixed = weights.to(values.dtype) @ values
-        else:
-            mixed = F.scaled_dot_product_attention(query, keys, values, view.folded, scale=scale)
-        return self._unfold(mixed).flatten(1)
+        if metadata.folded is None:
+            metadata.folded = [own.mask.repeat_interleave(group, 1)[:, None] for own in rectangles]
 
-    def _pad(self, packed: Tensor) -> Tensor:
-        """[T, ...] to [lanes, nodes, ...]."""
-        if self.padding is not None:
-            packed = packed[self.padding[0].to(packed.device)]
-        return packed.unflatten(0, (self.lanes, self.nodes))
+        entry, parts = torch.stack([key, value], 1), []
+        for own, mask in zip(rectangles, metadata.folded, strict=True):
+            index = layer - own.first_layer
+            own.store[index, :, own.lane, :, own.entry] = entry if own.writers is None else entry[own.writers]
+            keys, values = own.store[index, :, : own.lanes, :, : mask.shape[3]].unbind()
+            # The query heads that share a key head are folded into the node axis, so no key is copied.
+            cells = query if own.cells is None else query[own.cells]
+            folded = cells.reshape(own.lanes, own.nodes, kv_heads, group, -1).transpose(1, 2).flatten(2, 3)
+            mixed = attention.fused(folded, keys, values, mask, scale)
+            parts.append(mixed.unflatten(2, (own.nodes, group)).transpose(1, 2).flatten(2, 3).flatten(0, 1))
 
-    def _unfold(self, folded: Tensor) -> Tensor:
-        """[lanes, kv heads, nodes * group, c] to [T, heads, c]."""
-        packed = folded.unflatten(2, (self.nodes, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
-        return packed if self.padding is None else packed[self.padding[1].to(packed.device)]
+        mixed = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if metadata.order is not None:
+            mixed = mixed[metadata.order]
+        if layer in self.written_out:
+            self._attend_written_out(layer, query, scale, mixed)
+        return mixed.flatten(1)
 
+    def _attend_written_out(self, layer: int, query: Tensor, scale: float, mixed: Tensor) -> None:
+        """Work out again, into `mixed`, the sequences whose scores are edited or watched."""
+        metadata = self.metadata[layer]
+        for number, (item, slot) in enumerate(zip(self.items, metadata.group.slots, strict=True)):
+            edits = attention.score_edits(item.edits, layer)
+            if not edits and layer not in item.watches:
+                continue
+            rows = self.packing.rows(number)
+            width = int(metadata.group.entries[rows.stop - 1]) + 1
+            keys, values = slot.store[layer - slot.pool.layers.start, :, :, :width]
+            place = self._place(number, layer, metadata.mask[rows, :width] == 0)
+            weights = attention.weights(query[rows], keys, scale, place, edits)
+            if edits:
+                mixed[rows] = attention.mix(weights, values)
+            if layer in item.watches:
+                if layer not in self.attention:
+                    self.attention[layer] = weights.new_zeros(*query.shape[:2], metadata.mask.shape[1])
+                self.attention[layer][rows, :, :width] = weights.transpose(0, 1)
+        self._repeat_last(mixed)
 
-def _visible(
-    cache: Cache, stage: Stage, starts: NDArray[np.int64], width: int, window: int | None
-) -> NDArray[np.bool_]:
-    """[T, width]: a node sees its lane's prompt and trunk, its ancestors and itself."""
-    visible = np.zeros((starts[-1], width), np.bool_)
-    visible[:, 0] = True  # padding must see something, or its softmax is undefined
-    for lane in cache.lanes:
-        tree, settled = lane.row.tree, lane.lengths[stage.layers.start] + lane.row.trunk
-        if tree.cached == len(tree):
-            continue
-        seen = visible[starts[lane.index] :][: len(tree) - tree.cached, : settled + len(tree)]
-        seen[:, :settled] = True
-        seen[:, settled:] = tree.visibility()
-        if window is not None and settled + len(tree) > window:
-            order = np.concatenate([np.arange(settled), settled + np.array(tree.depths)])
-            seen &= order[settled + tree.cached :, None] - order < window
-    return visible
+    def edit_hidden(self, layer: int, hidden: Tensor) -> Tensor:
+        if layer in self.edited:
+            for number, item in enumerate(self.items):
+                rows = self.packing.rows(number)
+                for edit in item.edits:
+                    if edit.hidden is not None and layer in edit.layers:
+                        hidden[rows] = edit.hidden(hidden[rows], self._place(number, layer))
+            self._repeat_last(hidden)
+        return hidden
+
+    def _repeat_last(self, packed: Tensor) -> None:
+        """Padding writes to the last token's place in the cache, so it must follow that token's edits."""
+        if self.packing.static:
+            real = int(self.packing.counts.sum())
+            packed[real:] = packed[real - 1]

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from mmdecode.core.model import ForwardContext
-from mmdecode.errors import UnsupportedError
+from mmdecode.runner.layer_spec import NeedsOwnForward
 from mmdecode.runner.reroute import reroute
 from mmdecode.runner.stack import Stack, StackRuntime
 
@@ -16,14 +16,10 @@ class Portable(StackRuntime):
 
     def __init__(self, stack: Stack) -> None:
         super().__init__(stack)
-        if getattr(stack.config, "attn_logit_softcapping", None) or set(self._types) - _ATTENTION:
-            raise UnsupportedError(
-                f"The {stack.config.model_type} decoder needs more than softmax attention over cached keys. "
-                "Llama, Mistral, Qwen and Gemma 3 decoders work."
-            )
         self._call = threading.local()
         self._layers: list[Any] = [
-            reroute(layer, [layer.get_submodule("self_attn")], _Attend(self._call)) for layer in stack.layers
+            reroute(layer, [layer.get_submodule("self_attn")], _Attend(self._call), strict=True)
+            for layer in stack.layers
         ]
 
     def layer(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
@@ -43,15 +39,9 @@ class Portable(StackRuntime):
         tables = rotary and (rotary[0][None], rotary[1][None])
         output = module(hidden, position_embeddings=tables, attention_mask=None)
         if self._call.pending is not None:
-            raise UnsupportedError(
-                f"Layer {index} has a replaced `forward` that bypasses transformers' attention interface. "
-                "Use forward hooks instead, or restore the original."
-            )
+            raise NeedsOwnForward(f"layer {index} has a replaced `forward` that bypasses the attention interface")
         states: Tensor = output[0] if isinstance(output, tuple) else output
         return states[0]
-
-
-_ATTENTION = {"full_attention", "sliding_attention"}
 
 
 class _Attend:

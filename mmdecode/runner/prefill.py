@@ -1,123 +1,241 @@
-"""The first pass: prompts of any length packed along one axis, with no padding.
+"""A prefill pass: prompts, or chunks of them, packed along one axis with no padding.
 
-This is also where visual tokens are dropped, and where prompts about one image share its keys and values.
+The products run on all of them at once, and attention on one at a time. This is also where tokens are dropped.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.host import send, take
 from mmdecode.core.model import Output, Rotary, Runtime
-from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt, digest
+from mmdecode.core.prompt import Layout
+from mmdecode.core.prompt_state import PromptState
+from mmdecode.runner import attention
+from mmdecode.runner.interface import Edit, Place, PrefillItem
+from mmdecode.runner.kv_cache import KVCache
+from mmdecode.runner.masks import Places, block_around, visibility
+from mmdecode.runner.rotary import rotary_table
 
-if TYPE_CHECKING:
-    from mmdecode.core.method import Dropper
-    from mmdecode.core.request import RequestState
-
-_QUERY_BLOCK = 128  # queries whose attention weights exist at one time
-
-
-@dataclass(eq=False)
-class Filled:
-    """What a prefill leaves behind for T tokens."""
-
-    entries: list[Tensor] = field(default_factory=list)  # per layer, [keys and values, kv heads, T, head size]
-    states: dict[int, Tensor] = field(default_factory=dict)  # [T, d] for the layers in `Method.prompt_taps`
+_MASK_CELLS = 2**21  # of one dense mask, which keeps a long prompt's memory linear
+_FEWEST_QUERIES = 64  # per mask
 
 
-class Segment:
-    """One branch's prompt on its way through the decoder, and a dropper's handle on it.
+class _Band(NamedTuple):
+    """Some of a chunk's queries, the keys that any of them sees, and their mask; `None` for plain causal."""
 
-    Indices refer to the tokens that are present now, which `layout` describes.
-    """
+    queries: slice
+    keys: slice
+    mask: Tensor | None
 
-    def __init__(self, row: RequestState, source: Prompt | EmbeddedPrompt) -> None:
-        self.row = row
-        self.source = source
-        self.prompt = source if isinstance(source, Prompt) else None  # None for a branch built from embeddings
-        self.depth = row.engine.runtime.depth
-        self.computed: list[Layout] = []  # of each layer's input
-        self.layouts: list[Layout] = []  # of each layer's cache entries
-        self.budgeted = self.layouts  # whichever of the two the dropper's budget counts
-        self.filled = Filled()
-        self.entries, self.states = self.filled.entries, self.filled.states
-        self.past: Filled | None = None  # stands in for the first `skip` tokens
-        self.skip = 0
-        self.steering: Iterator[int] = iter(())
-        self.resume_at: int | None = None
-        self.last: tuple[Tensor, float] | None = None  # the queries and scale of the layer that just ran
 
-    @cached_property
-    def prefix(self) -> EmbeddedPrompt:
-        """Its `embeds` are the input of the next layer.
+def _visible(layout: Layout, queries: Places, keys: Places, window: int | None, device: torch.device) -> Tensor:
+    return send(visibility(queries, keys, window, layout.blocks.numpy()), device)
 
-        A method that encodes the images in its own way assigns it before it is read, and saves the usual encoding.
-        """
-        return self.row.embed(self.source)
+
+class _Chunk:
+    """One item's share of the pass."""
+
+    def __init__(self, item: PrefillItem, cache: KVCache) -> None:
+        self.item = item
+        self.prompt = item.prompt
+        self.sequence = cache.sequences[item.seq]
+        self.start = self.sequence.length
+        self.coming = len(item.prompt.prefix) - item.stop  # tokens left for later passes
+        self.entering = item.stop - self.start  # tokens, before any is dropped
+        self.prompt_tokens = len(item.prompt.prefix)
+        self.bands: dict[int | None, list[_Band]] = {}  # by window
 
     @property
-    def layout(self) -> Layout:
-        return self.prefix.layout
+    def tokens(self) -> slice:
+        """Its part of the prompt, as the dropper has left it."""
+        return slice(self.start, len(self.prompt.prefix) - self.coming)
 
-    @property
-    def visual_tokens_kept(self) -> float:
-        return sum(len(layout.visual) for layout in self.budgeted) / len(self.budgeted)
+    def first_edited(self, edit: Edit) -> int:
+        """The first of the prompt's tokens that an edit applies to in this pass."""
+        return self.start if edit.whole_prompt else len(self.prompt.prefix) - 1
 
-    def start(self, droppers: Sequence[Dropper]) -> None:
-        """Do all that comes before the decoder."""
-        for dropper in droppers:
-            self.steering = dropper.drop(self)
-            self.resume_at = next(self.steering, None)
-        self.prefix  # noqa: B018 (encodes the images, unless a method has)
+    def place(self, layer: int, tokens: range, visible: Tensor | None = None) -> Place:
+        positions = torch.arange(tokens.start, tokens.stop) - (len(self.prompt.prefix) - 1)
+        return Place(layer, positions, self.prompt.layout, visible)
 
-    def keep(self, index: Tensor, renumber: bool = False) -> None:
-        """Remove all but the tokens at `index` from the layers still to come."""
-        self.prefix = self.prefix.select(index, renumber)
-
-    def evict(self, layer: int, index: Tensor) -> None:
-        """Remove all but the entries at `index` of `layouts[layer]` from the cache of a layer that has run."""
-        self.entries[layer] = self.entries[layer][:, :, index]
-        self.layouts[layer] = self.layouts[layer].select(index)
-
-    def attention(self, queries: Tensor) -> Tensor:
-        """[queries, T] head-averaged attention in the layer that just ran, or in the first if none has.
-
-        Ask before `keep` or `evict`.
-        """
-        if not self.entries:
-            return self.upcoming_attention(queries)
-        assert self.last is not None
-        layer = len(self.entries) - 1
-        return self._weights(layer, queries, self.last[0], self.entries[layer][0], self.last[1])
-
-    def upcoming_attention(self, queries: Tensor) -> Tensor:
-        """The same for the layer about to run."""
-        runtime, layer = self.row.engine.runtime, len(self.entries)
-        embeds = self.prefix.embeds
-        probe = _Probe(runtime.rotary(layer, embeds, send(self.layout.positions, embeds.device)))
-        runtime.project(layer, embeds, probe)
-        return self._weights(layer, queries, probe.query, probe.key.transpose(0, 1), probe.scale)
-
-    def _weights(self, layer: int, queries: Tensor, query: Tensor, keys: Tensor, scale: float) -> Tensor:
-        keys, window, weights = keys.float(), self.row.engine.runtime.window(layer), []
-        for block in queries.split(_QUERY_BLOCK):
-            rows = query[block].float().unflatten(1, (len(keys), -1))  # [queries, kv heads, group, size]
-            logits = torch.einsum("qhgs,hts->hgqt", rows * scale, keys)
-            hidden = send(~_visible(self.layout, block % len(self.layout), window), logits.device)
-            weights.append(logits.masked_fill_(hidden, -torch.inf).softmax(-1).mean((0, 1)))
-        return torch.cat(weights)
+    def make_bands(self, window: int | None, device: torch.device) -> list[_Band]:
+        layout, stop = self.prompt.layout, self.tokens.stop
+        if not self.start and not layout.blocks[:stop].any() and (window is None or stop <= window):
+            return [_Band(slice(None), slice(None), None)]
+        bands = []
+        height = max(_FEWEST_QUERIES, _MASK_CELLS // stop)
+        for top in range(self.start, stop, height):
+            bottom = min(top + height, stop)
+            first_key = 0 if window is None else max(0, top - window + 1)
+            _, last_key = block_around(layout.blocks.numpy(), bottom)
+            mask = _visible(layout, np.arange(top, bottom), np.arange(first_key, last_key), window, device)
+            bands.append(_Band(slice(top - self.start, bottom - self.start), slice(first_key, last_key), mask))
+        return bands
 
 
-class _Probe:
+class PrefillContext:
+    """A `ForwardContext` over new prompt tokens."""
+
+    def __init__(self, runtime: Runtime, cache: KVCache, items: Sequence[PrefillItem]) -> None:
+        self.runtime = runtime
+        self.cache = cache
+        self.chunks = [_Chunk(item, cache) for item in items]
+        self._tables: dict[int | None, Rotary | None] = {}  # by window
+
+    def run(self, taps: Collection[int]) -> Output:
+        """The output at each item's last token."""
+        runtime, depth = self.runtime, self.runtime.depth
+        states = {}
+        self._begin()
+        hidden = self._pack([chunk.prompt.prefix.embeds[chunk.tokens] for chunk in self.chunks])
+        for layer in range(depth):
+            hidden = self._steer(layer, hidden)
+            self._tap_prompts(layer, hidden)
+            if layer in taps:
+                states[layer] = self._last_tokens(hidden)
+            hidden = runtime.layer(layer, hidden, self)
+            self._edit_hidden(layer, hidden)
+            self._add_features(layer, hidden)
+        hidden = runtime.norm(self._steer(depth, hidden))
+        self._tap_prompts(depth, hidden)
+        states[depth] = self._last_tokens(hidden)
+        self._commit()
+        return Output(runtime.head(states[depth]), states)
+
+    def _begin(self) -> None:
+        for chunk in self.chunks:
+            self.cache.reserve(chunk.sequence, chunk.prompt_tokens)
+            for per_layer in (chunk.prompt.entries, chunk.prompt.computed, chunk.prompt.layouts):
+                per_layer.clear()
+
+    def _pack(self, parts: Sequence[Tensor]) -> Tensor:
+        self._sizes = [len(part) for part in parts]
+        self._positions = torch.cat([chunk.prompt.layout.positions[chunk.tokens] for chunk in self.chunks])
+        self._horizons = np.repeat([chunk.prompt.layout.next_position for chunk in self.chunks], self._sizes)
+        self._tables = {}
+        packed = torch.cat(list(parts))
+        self._like = packed[:1].clone()
+        return packed
+
+    def _steer(self, layer: int, hidden: Tensor) -> Tensor:
+        """Resume the droppers that wait for this layer."""
+        if all(chunk.prompt.resume_at != layer for chunk in self.chunks):
+            return hidden
+        parts = list(hidden.split(self._sizes))
+        for number, chunk in enumerate(self.chunks):
+            if chunk.prompt.resume_at == layer:
+                chunk.prompt.prefix = replace(chunk.prompt.prefix, embeds=parts[number])
+                chunk.prompt.resume(layer)
+                parts[number] = chunk.prompt.prefix.embeds
+                chunk.bands = {}
+        return self._pack(parts)
+
+    def _last_tokens(self, hidden: Tensor) -> Tensor:
+        return take(hidden, [end - 1 for end in accumulate(self._sizes)]).clone()
+
+    def _tap_prompts(self, layer: int, hidden: Tensor) -> None:
+        for chunk, own in zip(self.chunks, hidden.split(self._sizes), strict=True):
+            if layer in chunk.item.prompt_taps:
+                earlier = [chunk.sequence.states[layer]] if chunk.start else []
+                chunk.prompt.states[layer] = torch.cat([*earlier, own])
+
+    def _edit_hidden(self, layer: int, hidden: Tensor) -> None:
+        for chunk, own in zip(self.chunks, hidden.split(self._sizes), strict=True):
+            for edit in chunk.item.edits:
+                tokens = range(chunk.first_edited(edit), chunk.tokens.stop)
+                if tokens and edit.hidden is not None and layer in edit.layers:
+                    own[-len(tokens) :] = edit.hidden(own[-len(tokens) :], chunk.place(layer, tokens))
+
+    def _add_features(self, layer: int, hidden: Tensor) -> None:
+        for chunk, own in zip(self.chunks, hidden.split(self._sizes), strict=True):
+            additions = chunk.prompt.prefix.additions
+            if additions is not None and layer < additions.shape[1]:
+                own.add_(additions[chunk.tokens, layer].to(own))
+
+    def _commit(self) -> None:
+        for chunk in self.chunks:
+            sequence = chunk.sequence
+            sequence.length += chunk.entering
+            sequence.prompt_tokens = chunk.prompt_tokens
+            sequence.room = chunk.item.room
+            sequence.layouts = list(chunk.prompt.layouts)
+            sequence.states = dict(chunk.prompt.states)
+            if not chunk.start:
+                self.cache.store(sequence, chunk.prompt.entries, chunk.coming)
+
+    # What the layers call.
+
+    def rotary(self, layer: int) -> Rotary | None:
+        window = self.runtime.window(layer)
+        if window not in self._tables:
+            positions = send(self._positions, self._like.device)
+            self._tables[window] = rotary_table(self.runtime, layer, self._like, positions, self._horizons)
+        return self._tables[window]
+
+    def fusable(self, layer: int) -> None:
+        return None
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        mixed = []
+        parts = (tensor.split(self._sizes) for tensor in (query, key, value))
+        for chunk, queries, keys, values in zip(self.chunks, *parts, strict=True):
+            entry = self._record(chunk, layer, torch.stack([keys.transpose(0, 1), values.transpose(0, 1)]))
+            chunk.prompt.last_queries = (queries, scale) if chunk.prompt.resume_at == layer + 1 else None
+            own = self._attend_fused(chunk, layer, queries, entry, scale)
+            self._attend_edited(chunk, layer, queries, entry, scale, own)
+            mixed.append(own.flatten(1))
+        return torch.cat(mixed)
+
+    def _record(self, chunk: _Chunk, layer: int, entry: Tensor) -> Tensor:
+        """All the keys and values so far. A first chunk's wait outside the cache, where a dropper can evict them."""
+        if chunk.start:
+            entry = self.cache.append(chunk.sequence, layer, entry)
+        chunk.prompt.entries.append(entry)
+        chunk.prompt.computed.append(chunk.prompt.layout)
+        chunk.prompt.layouts.append(chunk.prompt.layout)
+        return entry
+
+    def _attend_fused(self, chunk: _Chunk, layer: int, queries: Tensor, entry: Tensor, scale: float) -> Tensor:
+        """[n, heads, size]."""
+        window = self.runtime.window(layer)
+        if window not in chunk.bands:
+            chunk.bands[window] = chunk.make_bands(window, entry.device)
+        parts = []
+        for band in chunk.bands[window]:
+            keys, values = entry[:, None, :, band.keys]
+            mask = None if band.mask is None else band.mask.to(entry.device)
+            output = attention.fused(queries[band.queries].transpose(0, 1)[None], keys, values, mask, scale)
+            parts.append(output[0].transpose(0, 1))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _attend_edited(
+        self, chunk: _Chunk, layer: int, queries: Tensor, entry: Tensor, scale: float, mixed: Tensor
+    ) -> None:
+        """Work out again, into `mixed`, the tokens whose scores are edited."""
+        edits = attention.score_edits(chunk.item.edits, layer)
+        if not edits:
+            return
+        # The prompt's last token is a block by itself, since it may have more edits than the others.
+        stop, last = chunk.tokens.stop, len(chunk.prompt.prefix) - 1
+        tops = [*range(min(map(chunk.first_edited, edits)), min(stop, last), attention.QUERY_BLOCK), min(stop, last)]
+        for tokens in filter(None, map(range, tops, [*tops[1:], stop])):
+            rows = slice(tokens.start - chunk.start, tokens.stop - chunk.start)
+            window = self.runtime.window(layer)
+            visible = _visible(chunk.prompt.layout, np.array(tokens), np.arange(stop), window, entry.device)
+            due = [edit for edit in edits if chunk.first_edited(edit) <= tokens.start]
+            weights = attention.weights(queries[rows], entry[0], scale, chunk.place(layer, tokens, visible), due)
+            mixed[rows] = attention.mix(weights, entry[1])
+
+
+class _Projection:
     """A `ForwardContext` that only looks at a layer's queries and keys."""
 
     def __init__(self, table: Rotary | None) -> None:
@@ -126,128 +244,32 @@ class _Probe:
     def rotary(self, layer: int) -> Rotary | None:
         return self.table
 
+    def fusable(self, layer: int) -> None:
+        return None
+
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        self.query, self.key, self.scale = query, key, scale
+        self.query = query
+        self.keys = key.transpose(0, 1)
+        self.scale = scale
         return query.flatten(1)
 
 
-def _visible(layout: Layout, queries: Tensor, window: int | None) -> Tensor:
-    """[queries, T]: causal, but two-way inside a block, and never past the window."""
-    distance = queries[:, None] - torch.arange(len(layout))
-    visible = (distance >= 0) | ((layout.blocks[queries, None] == layout.blocks) & (layout.blocks > 0))
-    return visible if window is None else visible & (distance < window)
-
-
-class Prefill:
-    """A `ForwardContext` over new prompts. The products run on all of them at once, and attention on one at a time."""
-
-    def __init__(
-        self, runtime: Runtime, segments: Sequence[Segment], prompt_taps: Collection[int], memory: EncoderCache | None
-    ) -> None:
-        self.runtime = runtime
-        self.prompt_taps = sorted(prompt_taps)
-        self.memory = memory
-        self.requested = segments
-        self.shared: dict[bytes, Segment] = {}
-        for segment in segments:
-            # A dropper that acts inside the decoder may read the question, so its work is never shared.
-            if memory is not None and segment.resume_at is None:
-                self._share(segment, memory)
-        self.segments = [*self.shared.values(), *segments]
-        self._tables: dict[int | None, Rotary | None] = {}
-        self._masks: dict[tuple[Segment, int | None], Tensor | None] = {}
-
-    def _share(self, segment: Segment, memory: EncoderCache) -> None:
-        """Split off everything up to the last visual token, to be computed once for all questions about it."""
-        layout = segment.layout
-        if not len(layout.visual) or (skip := int(layout.visual[-1]) + 1) == len(layout):
-            return
-        head = segment.prefix.select(slice(skip))
-        key = digest(head.embeds, head.additions, head.layout.positions, head.layout.blocks, self.prompt_taps)
-        past = memory.get(key) or self.shared.setdefault(key, Segment(segment.row, head)).filled
-        segment.past, segment.skip = past, skip
-
-    def run(self, taps: Collection[int]) -> Output:
-        """The output at the last token of each requested segment."""
-        runtime, states = self.runtime, {}
-        hidden = self._pack()
-        for layer in range(runtime.depth + 1):
-            hidden = self._steer(layer, hidden)
-            if layer == runtime.depth:
-                hidden = runtime.norm(hidden)
-            if layer in taps or layer == runtime.depth:
-                states[layer] = take(hidden, self._ends[len(self.shared) :]).clone()
-            if layer in self.prompt_taps:
-                for segment, own in zip(self.segments, hidden.split(self._sizes), strict=True):
-                    segment.states[layer] = torch.cat([segment.past.states[layer], own] if segment.past else [own])
-            if layer < runtime.depth:
-                hidden = self._add(layer, runtime.layer(layer, hidden, self))
-        if self.memory is not None:
-            for key, segment in self.shared.items():
-                self.memory.put(key, segment.filled)
-        return Output(runtime.head(states[runtime.depth]), states)
-
-    def _pack(self) -> Tensor:
-        self._sizes = [len(segment.prefix) - segment.skip for segment in self.segments]
-        self._ends = (torch.tensor(self._sizes).cumsum(0) - 1).tolist()
-        self._positions = torch.cat([segment.layout.positions[segment.skip :] for segment in self.segments])
-        self._tables, self._masks = {}, {}
-        self._like = torch.cat([segment.prefix.embeds[segment.skip :] for segment in self.segments])
-        return self._like
-
-    def _steer(self, layer: int, hidden: Tensor) -> Tensor:
-        """Resume the droppers that wait for this layer. Segments with a `past` have none."""
-        if all(segment.resume_at != layer for segment in self.segments):
-            return hidden
-        for segment, own in zip(self.segments, hidden.split(self._sizes), strict=True):
-            whole = F.pad(own, (0, 0, segment.skip, 0)) if segment.skip else own
-            segment.prefix = replace(segment.prefix, embeds=whole)
-            while segment.resume_at == layer:
-                segment.resume_at = next(segment.steering, None)
-        return self._pack()
-
-    def _add(self, layer: int, hidden: Tensor) -> Tensor:
-        for segment, own in zip(self.segments, hidden.split(self._sizes), strict=True):
-            additions = segment.prefix.additions
-            if additions is not None and layer < additions.shape[1]:
-                own.add_(additions[segment.skip :, layer].to(own))
-        return hidden
-
-    def rotary(self, layer: int) -> Rotary | None:
-        window = self.runtime.window(layer)
-        if window not in self._tables:
-            self._tables[window] = self.runtime.rotary(layer, self._like, send(self._positions, self._like.device))
-        return self._tables[window]
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        mixed = []
-        parts = (tensor.split(self._sizes) for tensor in (query, key, value))
-        for segment, queries, keys, values in zip(self.segments, *parts, strict=True):
-            entry = torch.stack([keys.transpose(0, 1), values.transpose(0, 1)])
-            if segment.past:
-                entry = torch.cat([segment.past.entries[layer], entry], 2)
-            segment.entries.append(entry)
-            segment.computed.append(segment.layout)
-            segment.layouts.append(segment.layout)
-            segment.last = (queries, scale) if segment.resume_at == layer + 1 else None
-            mask = self._mask(segment, self.runtime.window(layer))
-            output = F.scaled_dot_product_attention(
-                queries.transpose(0, 1)[None],
-                entry[:1],
-                entry[1:],
-                None if mask is None else send(mask, entry.device),
-                is_causal=mask is None,
-                scale=scale,
-                enable_gqa=True,
-            )
-            mixed.append(output[0].transpose(0, 1).flatten(1))
-        return torch.cat(mixed)
-
-    def _mask(self, segment: Segment, window: int | None) -> Tensor | None:
-        """`None` where plain causal attention will do, which allows the fastest kernels."""
-        if (segment, window) not in self._masks:
-            layout = segment.layout
-            causal = not segment.skip and not layout.blocks.any() and (window is None or len(layout) <= window)
-            queries = torch.arange(segment.skip, len(layout))
-            self._masks[segment, window] = None if causal else _visible(layout, queries, window)
-        return self._masks[segment, window]
+def read_attention(runtime: Runtime, prompt: PromptState, queries: Tensor, upcoming: bool) -> Tensor:
+    """[queries, T] head-averaged attention, in the layer about to run or in the one that just ran."""
+    layout, layer = prompt.layout, len(prompt.entries)
+    if upcoming:
+        embeds = prompt.prefix.embeds
+        projection = _Projection(runtime.rotary(layer, embeds, send(layout.positions, embeds.device)))
+        runtime.project(layer, embeds, projection)
+        query, keys, scale = projection.query, projection.keys, projection.scale
+    else:
+        assert prompt.last_queries is not None
+        layer -= 1
+        query, scale = prompt.last_queries
+        keys = prompt.entries[layer][0]
+    keys, means = keys.float(), []
+    for block in (queries % len(layout)).split(attention.QUERY_BLOCK):
+        visible = _visible(layout, block.cpu().numpy(), np.arange(len(layout)), runtime.window(layer), keys.device)
+        place = Place(layer, block - (len(layout) - 1), layout, visible)
+        means.append(attention.weights(query[block], keys, scale, place).mean(0))
+    return torch.cat(means)

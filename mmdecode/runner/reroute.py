@@ -4,15 +4,14 @@ transformers picks an attention function by a name in the config. Changing that 
 that uses the model, so the name is changed on shallow twins, which share the originals' weights and hooks.
 """
 
-import copy
-from collections import OrderedDict
 from collections.abc import Callable, Collection
-from functools import partial, update_wrapper
-from types import MethodType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from transformers import AttentionInterface
+
+from mmdecode import compat
+from mmdecode.runner.layer_spec import NeedsOwnForward
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -20,54 +19,44 @@ M = TypeVar("M", bound=nn.Module)
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 _BACKEND = "mmdecode"
+# Arguments of an attention function that say nothing new: the window is in the layer's spec, the order in the mask.
+_REDUNDANT = frozenset({"scaling", "sliding_window", "is_causal", "position_ids", "use_cache", "output_attentions"})
 
 
-def reroute(root: M, targets: Collection[nn.Module], attend: Attend) -> M:
-    """A twin of `root` whose `targets`, attention modules inside it, call `attend`."""
+def reroute(root: M, targets: Collection[nn.Module], attend: Attend, strict: bool = False) -> M:
+    """A twin of `root` whose `targets`, attention modules inside it, call `attend`.
+
+    With `strict`, a mask or any other argument that `attend` would not get is refused.
+    """
     AttentionInterface.register(_BACKEND, _dispatch)
     if root in targets:
-        twin: Any = _twin(root)
-        twin.config = _Config(root.config, attend)
-    else:
-        children = {
-            name: None if child is None else reroute(child, targets, attend) for name, child in root._modules.items()
-        }
-        if all(children[name] is child for name, child in root._modules.items()):
-            return root
-        twin = _twin(root)
-        twin._modules = children
-    result: M = twin
-    return result
+        twin = compat.twin(root)
+        vars(twin)["config"] = _Config(root.config, attend, strict)
+        return twin
+    children = compat.named_children(root)
+    twins = {name: None if own is None else reroute(own, targets, attend, strict) for name, own in children.items()}
+    if all(twins[name] is child for name, child in children.items()):
+        return root
+    return compat.twin(root, twins)
 
 
-class _Config:
-    _attn_implementation = _BACKEND
-
-    def __init__(self, config: Any, attend: Attend) -> None:
-        self._config, self.attend = config, attend
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._config, name)
+class _Config(compat.AttentionConfig):
+    def __init__(self, config: Any, attend: Attend, strict: bool) -> None:
+        super().__init__(config, _BACKEND)
+        self.attend = attend
+        self.strict = strict
 
 
-def _dispatch(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
+def _dispatch(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    if module.config.strict:
+        _refuse_unknown({"attention_mask": attention_mask, **options})
     scale = options.get("scaling")
     return module.config.attend(query, key, value, query.shape[-1] ** -0.5 if scale is None else scale), None
 
 
-def _twin(module: M) -> M:
-    twin = copy.copy(module)
-    for name, value in vars(module).items():
-        # accelerate and peft replace `forward` on the instance with callables bound to it.
-        if isinstance(value, MethodType) and value.__self__ is module:
-            vars(twin)[name] = MethodType(value.__func__, twin)
-        elif isinstance(value, partial) and value.args[:1] and value.args[0] is module:
-            vars(twin)[name] = update_wrapper(partial(value.func, twin, *value.args[1:], **value.keywords), value)
-    for name in ("_forward_hooks", "_forward_pre_hooks"):
-        hooks = vars(module)[name].items()
-        vars(twin)[name] = OrderedDict((key, partial(_on_original, hook, module)) for key, hook in hooks)
-    return twin
-
-
-def _on_original(hook: Callable[..., Any], original: nn.Module, twin: nn.Module, *arguments: Any) -> Any:
-    return hook(original, *arguments)
+def _refuse_unknown(options: dict[str, Any]) -> None:
+    given = [name for name, value in options.items() if isinstance(value, Tensor) or value]
+    if unknown := [name for name in given if name not in _REDUNDANT]:
+        raise NeedsOwnForward(f"its attention takes {unknown[0]}, which only runtime='generic' passes on")

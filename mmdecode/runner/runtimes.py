@@ -1,7 +1,10 @@
-"""Two ways to run a transformers decoder: its own layers (portable), or a lean loop on its weights (tuned)."""
+"""Two ways to run a decoder's layers: as modules (portable), or as a lean loop on their weights (tuned)."""
 
+from mmdecode import compat
 from mmdecode.core.model import Runtime
 from mmdecode.errors import UnsupportedError, unknown
+from mmdecode.runner import changes
+from mmdecode.runner.layer_spec import NeedsOwnForward
 from mmdecode.runner.portable import Portable
 from mmdecode.runner.stack import Stack
 from mmdecode.runner.tuned import Tuned, obstacle
@@ -12,6 +15,7 @@ RUNTIMES = ("auto", "tuned", "portable")
 def choose_runtime(stack: Stack, name: str = "auto", compile: bool = False) -> Runtime:
     if name not in RUNTIMES:
         raise unknown("runtime", name, RUNTIMES)
+    _check_attention(stack)
     reason = "the portable runtime was asked for" if name == "portable" else obstacle(stack)
     if reason is None:
         return Tuned(stack, compile)
@@ -19,3 +23,12 @@ def choose_runtime(stack: Stack, name: str = "auto", compile: bool = False) -> R
         option = "compile=True needs the tuned runtime, which" if compile else "The tuned runtime"
         raise UnsupportedError(f"{option} cannot be used here: {reason}. The default settings will work.")
     return Portable(stack)
+
+
+def _check_attention(stack: Stack) -> None:
+    """Both runtimes put their own attention, with its own mask, in the place of the model's."""
+    attentions = [layer.get_submodule("self_attn") for layer in stack.layers if hasattr(layer, "self_attn")]
+    if attentions and changes.own_attention(stack.config, attentions[0]):
+        raise NeedsOwnForward("its attention function is not one of transformers' own")
+    if any(map(compat.keyword_pre_hooks, [*stack.layers, *attentions])):
+        raise NeedsOwnForward("a hook on a layer or on its attention can rewrite the attention mask")

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mmdecode import compat
 from mmdecode.core.model import Rotary, Runtime
+from mmdecode.runner.layer_spec import NeedsOwnForward, layer_specs
 
 
 @dataclass(frozen=True)
@@ -17,46 +19,67 @@ class Stack:
     head: nn.Module
     rotary: nn.Module | None
     config: Any
+    embeddings: nn.Module | None = None
 
     @classmethod
     def of(cls, decoder: Any, head: nn.Module) -> "Stack":
-        """From a decoder laid out like `LlamaModel`."""
-        return cls(decoder.layers, decoder.norm, head, decoder.rotary_emb, decoder.config)
+        """From a decoder laid out like `LlamaModel`, which runs only as many layers as its config names."""
+        if not all(hasattr(decoder, name) for name in ("layers", "norm", "rotary_emb")):
+            raise NeedsOwnForward(f"the {decoder.config.model_type} decoder is not laid out like Llama")
+        layers = decoder.layers[: decoder.config.num_hidden_layers]
+        embeddings = getattr(decoder, "embed_tokens", None)
+        return cls(layers, decoder.norm, head, decoder.rotary_emb, decoder.config, embeddings)
 
 
 def home(module: nn.Module) -> torch.device:
     """Where a module computes, even if accelerate has offloaded its weights."""
     for part in module.modules():
-        device = getattr(getattr(part, "_hf_hook", None), "execution_device", None)
-        if device is not None:
+        if (device := compat.execution_device(part)) is not None:
             return torch.device(device)
     return next(module.parameters()).device
 
 
-def user_hooks(module: nn.Module) -> bool:
-    """Whether forward hooks are set, besides those that transformers leaves behind to capture outputs."""
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+def stable_length(rotary: Any) -> int | None:
+    """The length past which LongRoPE and dynamic scaling change their frequencies."""
+    kinds = getattr(rotary, "rope_type", "default")
+    lengths = []
+    for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
+        if kind == "longrope":
+            parameters = rotary.config.rope_parameters
+            lengths.append(parameters.get(layer_type, parameters)["original_max_position_embeddings"])
+        elif "dynamic" in kind:
+            lengths.append(rotary.original_max_seq_len)
+    return min(lengths, default=None)
 
 
 class StackRuntime(Runtime):
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
         self.depth = len(stack.layers)
-        window = getattr(stack.config, "sliding_window", None)
-        self._types = getattr(stack.config, "layer_types", None) or ["sliding_attention"] * self.depth
-        self._windows = [window if kind == "sliding_attention" else None for kind in self._types]
+        self.specs = layer_specs(stack.config, stack.layers)
+        self.stable_length = stable_length(stack.rotary)
         self._typed = stack.rotary is not None and "layer_type" in inspect.signature(stack.rotary.forward).parameters
 
+        config = stack.config
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        self.token_bytes = 2 * self.depth * kv_heads * head_size * next(stack.layers.parameters()).itemsize
+
     def window(self, layer: int) -> int | None:
-        return self._windows[layer]
+        return self.specs[layer].window
 
     def rotary(self, layer: int, like: Tensor, positions: Tensor) -> Rotary | None:
-        if self.stack.rotary is None:
+        module = self.stack.rotary
+        if module is None:
             return None
         # [1, T], or [axes, 1, T]. A model with several axes repeats a single one by itself.
-        ids = positions.T if positions.shape[1] == 1 else positions.T[:, None]
-        cos, sin = self.stack.rotary(like[:1], ids.to(like.device), *([self._types[layer]] if self._typed else []))
+        ids = (positions.T if positions.shape[1] == 1 else positions.T[:, None]).to(like.device)
+        kind = [self.specs[layer].kind] if self._typed else []
+        if self.stable_length is not None:
+            # Such a module remembers the longest text that it has seen, until it sees a short one.
+            module = compat.twin(module, own_buffers=True)
+            module(like[:1], torch.zeros_like(ids[..., :1]), *kind)
+        cos, sin = module(like[:1], ids, *kind)
         return cos[0], sin[0]
 
     def norm(self, hidden: Tensor) -> Tensor:

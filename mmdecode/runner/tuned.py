@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,11 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mmdecode.core.model import ForwardContext, Output, Runtime
-from mmdecode.runner.decode import Step
+from mmdecode import compat
+from mmdecode.core import noise
+from mmdecode.core.model import ForwardContext, Output, Runtime, StepContext
+from mmdecode.runner import changes
+from mmdecode.runner.decode import DecodeContext
 from mmdecode.runner.kernels import native
 from mmdecode.runner.kernels.linears import PLAIN, Linear, best_kernel, fuse
-from mmdecode.runner.stack import Stack, StackRuntime, user_hooks
+from mmdecode.runner.stack import Stack, StackRuntime
 
 # Families whose layer computes exactly what `_Layer` does.
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "emu3")
@@ -27,23 +30,34 @@ _ACTIVATIONS = ("SiLU", "SiLUActivation")
 
 def obstacle(stack: Stack) -> str | None:
     """Why bypassing this decoder's modules would not be safe, if it would not."""
-    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+    if compat.global_hooks():
         return "global forward hooks are set"
-    for module in [*(part for layer in stack.layers for part in layer.modules()), stack.head]:
+    modules = [*(part for layer in stack.layers for part in layer.modules()), stack.head]
+    for module in modules:
         kind = type(module)
         plain = kind is nn.Linear or kind.__name__ in _ACTIVATIONS or (kind is nn.Dropout and not module.training)
         if not plain and kind.__module__ not in _MODULES:
             return f"the decoder holds a {kind.__name__}, which is no part of a plain Llama-shaped layer"
-        if user_hooks(module) or "forward" in vars(module):
+        if compat.user_hooks(module) or "forward" in vars(module):
             return f"a {kind.__name__} has hooks or a replaced forward"
+    if patched := next(filter(changes.patched_class, {type(module) for module in modules}), None):
+        return f"the code of {patched.__name__} has been patched"
+    if any(len(_epsilons(layer)) > 1 for layer in stack.layers):
+        return "the norms of a layer differ in their epsilon"
     weights = [*stack.layers.parameters(), *stack.head.parameters()]
     if any(type(weight) is not nn.Parameter for weight in weights):
         return "its weights are quantised or sharded"
     if len({(weight.device, weight.dtype) for weight in weights}) > 1:
         return "its weights differ in device or dtype"
+    if stack.embeddings and any(weight.dtype != weights[0].dtype for weight in stack.embeddings.parameters()):
+        return "its embeddings have another dtype than its layers"
     if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
         return "autocast is on"
     return None
+
+
+def _epsilons(layer: nn.Module) -> set[float]:
+    return {vars(part)["variance_epsilon"] for part in layer.modules() if "variance_epsilon" in vars(part)}
 
 
 class _Layer:
@@ -85,19 +99,28 @@ class _Layer:
         return context.attend(index, query, key, value, self.scale)
 
     def __call__(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
-        if self.fused and isinstance(context, Step) and index not in context.watches:
-            return self.fused(index, hidden, context.views[index])
+        if self.fused and (metadata := context.fusable(index)):
+            return self.fused(index, hidden, metadata)
         hidden = hidden + self.out(self.attend(index, hidden, context))
         return hidden + self.down(self.gate_up(self._norm(hidden, self.mlp_norm)))
 
 
-def _fingerprint(weights: Iterable[Tensor]) -> list[Any]:
-    """A checksum of every bit, because edits through `.data`, such as merging a LoRA, leave no other trace."""
-    prints = []
-    for weight in weights:
-        rows = weight.detach().reshape(-1, weight.shape[-1]).contiguous()
-        sums = rows.view(torch.int32 if rows.shape[1] % 2 or rows.storage_offset() % 2 else torch.int64).sum(1)
-        prints.append((id(weight), weight.data_ptr(), hash(sums.numpy().tobytes())))
+@cache
+def _mixer(size: int) -> Tensor:
+    return noise.uniform([0], size, torch.device("cpu"))[0] + 1
+
+
+def _fingerprint(module: nn.Module) -> list[Any]:
+    """All that a packed copy depends on. Edits through `.data`, such as merging a LoRA, leave no other trace.
+
+    Each row is summed with a different weight for each column, so values that only change places are noticed too.
+    """
+    prints: list[Any] = []
+    for weight in module.parameters():
+        rows = weight.detach().reshape(-1, weight.shape[-1])
+        prints.append((id(weight), weight.data_ptr(), hash((rows @ _mixer(rows.shape[1])).numpy().tobytes())))
+    for part in module.modules():
+        prints += [value for value in vars(part).values() if type(value) in (int, float)]
     return prints
 
 
@@ -110,7 +133,7 @@ def _packed(module: nn.Module, kernel: str, pack: Callable[[Any], Any]) -> Any:
     if kernel == PLAIN:
         return pack(module)
     with _packing:
-        state = (kernel, _fingerprint(module.parameters()))
+        state = (kernel, _fingerprint(module))
         if module not in _packs or _packs[module][0] != state:
             _packs.pop(module, None)
             _packs[module] = (state, pack(module))
@@ -150,13 +173,15 @@ class Tuned(StackRuntime):
     def head(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)
 
-    def step(self, hidden: Tensor, step: Step, taps: Collection[int]) -> Output:
-        if not self.static:
+    def step(self, hidden: Tensor, step: StepContext, taps: Collection[int]) -> Output:
+        assert isinstance(step, DecodeContext)
+        if not self.static or step.written_out:
             return super().step(hidden, step, taps)
+        rectangles = [rectangle for metadata in step.metadata for rectangle in metadata.arrange()]
         if hidden.is_cuda:
             torch.compiler.cudagraph_mark_step_begin()
-            for view in step.views:
-                torch._dynamo.mark_static_address(view.store)  # a graph may write only to memory that stays put
+            for rectangle in rectangles:
+                compat.mark_static_address(rectangle.store)  # a graph may write only to memory that stays put
         # Each bucket of lanes, nodes and capacity is a graph of its own.
-        with torch._dynamo.config.patch(recompile_limit=256):
+        with compat.recompile_limit(256):
             return _compiled_step(hidden.is_cuda)(self, hidden, step, tuple(sorted(taps)))

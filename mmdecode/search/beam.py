@@ -6,9 +6,9 @@ changing places copies nothing.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,33 +16,13 @@ from torch import Tensor
 from mmdecode.core import noise
 from mmdecode.core.host import send
 from mmdecode.core.method import Search
-from mmdecode.core.request import Choice, RequestState
-from mmdecode.core.scores import Pick, Scores, by_rules
-from mmdecode.core.tree import TRUNK
+from mmdecode.core.params import BeamSettings
+from mmdecode.core.results import DEAD, Beam, Choice
+from mmdecode.core.scores import Pick, Scores
+from mmdecode.core.state import RequestState, by_rules, catching
+from mmdecode.search.validity import no_token
 
-_DEAD = -1e9  # the score of a slot that holds no beam
 _PRUNE_EVERY = 16  # tokens
-
-
-@dataclass(frozen=True)
-class BeamSettings:
-    width: int = 1
-    length_penalty: float = 1.0
-    early_stopping: bool | str = False
-
-
-@dataclass(frozen=True)
-class Beam:
-    tokens: tuple[int, ...] = ()
-    score: float = 0.0  # summed while running, and divided by the length penalty once finished
-    node: int = TRUNK  # holds its last token; until that is hung on the tree, the one before
-    origins: tuple[int, ...] = ()  # the slot that each token was appended to
-    notes: tuple[Any, ...] = ()
-    ending: str = ""
-
-    @property
-    def alive(self) -> bool:
-        return self.score > _DEAD / 2
 
 
 @dataclass(frozen=True)
@@ -53,16 +33,18 @@ class Beams:
     finished: tuple[Beam, ...] = ()
 
 
+def _log_softmax(scores: Tensor) -> Tensor:
+    """A beam for which a guide allows nothing has no continuation, which is not the fault that NaN reports."""
+    return scores.log_softmax(-1).masked_fill_(scores == -torch.inf, -torch.inf)
+
+
 class BeamSearch(Search):
     def __init__(self, settings: BeamSettings) -> None:
         self.settings = settings
         self.width = settings.width
 
     def beams(self, row: RequestState) -> Beams:
-        if "beams" not in row.state:
-            row.state["beams"] = Beams((Beam(), *[Beam(score=_DEAD)] * (self.width - 1)))
-        state: Beams = row.state["beams"]
-        return state
+        return row.own("beams", lambda: Beams((Beam(), *[Beam(score=DEAD)] * (self.width - 1))))
 
     def propose(self, rows: Sequence[RequestState]) -> None:
         for row in rows:
@@ -93,38 +75,53 @@ class BeamSearch(Search):
 
     def extend(self, rows: Sequence[RequestState], logits: Tensor, guided: Tensor) -> None:
         """One beam update from the raw and the final logits [rows * width, vocabulary] of the running beams."""
-        slots = [(row, slot, beam) for row in rows for slot, beam in enumerate(self.beams(row).running)]
-        log_probs, parts = guided.log_softmax(-1), []
-        for rules, run in by_rules([row for row, _, _ in slots]):
-            if rules.pure:
-                parts.append(rules.warp(log_probs[run]))
-            else:
-                entries = [(row.request.place * self.width + slot, beam.tokens) for row, slot, beam in slots[run]]
-                parts.append(rules.process(entries, log_probs[run], logits[run], self.width))
-        processed = torch.cat(parts)
-        totals = processed + send([beam.score for _, _, beam in slots], processed.device)[:, None]
+        processed = self._process(rows, logits, _log_softmax(guided))
+        so_far = [beam.score for row in rows for beam in self.beams(row).running]
+        totals = processed + send(so_far, processed.device)[:, None]
 
         # Enough candidates that `width` survive even if every beam's best continuations are end tokens.
         count = max(2, 1 + max(len(row.request.end_tokens) for row in rows)) * self.width
-        candidates: list[tuple[RequestState, int, Beam]] = []
+        candidates = {}
         for number, (row, best) in enumerate(zip(rows, self._best(rows, totals, count), strict=True)):
-            for rank, (score, index) in enumerate(best):
-                slot, token = divmod(index, totals.shape[1])
-                parent, at = self.beams(row).running[slot], number * self.width + slot
-                notes = parent.notes
-                if row.request.annotate:
-                    choice = Choice(len(parent.tokens), token, logits[at], guided[at], processed[at])
-                    notes = (*notes, row.request.annotate(choice))
-                beam = Beam((*parent.tokens, token), score, parent.node, (*parent.origins, slot), notes)
-                candidates.append((row, rank, beam))
+            own = slice(number * self.width, (number + 1) * self.width)
+            if any(math.isnan(score) for score, _ in best):
+                row.fail(no_token(nan=True))
+            candidates[row] = [self._continue(row, *pair, logits[own], guided[own], processed[own]) for pair in best]
+        for row, ranked in self._with_endings(candidates, count).items():
+            if row.error is None:
+                self.update(row, ranked)
 
-        ranked: dict[RequestState, list[Beam]] = {row: [] for row in rows}
-        for rules, run in by_rules([row for row, _, _ in candidates]):
-            entries = [(row.request.place * count + rank, beam.tokens) for row, rank, beam in candidates[run]]
-            for (row, _, beam), stopped in zip(candidates[run], rules.stops(entries, count), strict=True):
-                ranked[row].append(replace(beam, ending=row.ending(beam.tokens[-1], len(beam.tokens), stopped)))
-        for row in rows:
-            self.update(row, ranked[row])
+    def _process(self, rows: Sequence[RequestState], logits: Tensor, log_probs: Tensor) -> Tensor:
+        slots = [(row, slot, beam) for row in rows for slot, beam in enumerate(self.beams(row).running)]
+        parts = []
+        for rules, run in by_rules([row for row, _, _ in slots]):
+            parts.append(log_probs[run])
+            with catching([row for row, _, _ in slots[run]]):
+                entries = [(row.request.place * self.width + slot, beam.tokens) for row, slot, beam in slots[run]]
+                own = log_probs[run]
+                parts[-1] = rules.warp(own) if rules.pure else rules.process(entries, own, logits[run], self.width)
+        return torch.cat(parts)
+
+    def _continue(
+        self, row: RequestState, score: float, index: int, logits: Tensor, guided: Tensor, processed: Tensor
+    ) -> Beam:
+        """The beam that `index` into a row's [width, vocabulary] scores stands for."""
+        slot, token = divmod(index, logits.shape[1])
+        parent = self.beams(row).running[slot]
+        notes = parent.notes
+        if row.request.annotate:
+            notes = (*notes, row.note(Choice(len(parent.tokens), token, logits[slot], guided[slot], processed[slot])))
+        return Beam((*parent.tokens, token), score, parent.node, (*parent.origins, slot), notes)
+
+    def _with_endings(self, candidates: dict[RequestState, list[Beam]], count: int) -> dict[RequestState, list[Beam]]:
+        listed = [(row, rank, beam) for row, beams in candidates.items() for rank, beam in enumerate(beams)]
+        ended: dict[RequestState, list[Beam]] = {row: [] for row in candidates}
+        for rules, run in by_rules([row for row, _, _ in listed]):
+            with catching([row for row, _, _ in listed[run]]):
+                entries = [(row.request.place * count + rank, beam.tokens) for row, rank, beam in listed[run]]
+                for (row, _, beam), stopped in zip(listed[run], rules.stops(entries, count), strict=True):
+                    ended[row].append(replace(beam, ending=row.ending(beam.tokens[-1], len(beam.tokens), stopped)))
+        return ended
 
     def _best(self, rows: Sequence[RequestState], totals: Tensor, count: int) -> list[list[tuple[float, int]]]:
         """Per row, the (score, index) of its candidates, best first. Sampling draws them without replacement."""
@@ -142,21 +139,34 @@ class BeamSearch(Search):
 
     def update(self, row: RequestState, ranked: Sequence[Beam]) -> None:
         """Sort a row's best continuations into running and finished beams, and see whether it is done."""
-        settings, length = self.settings, len(ranked[0].tokens)
-        ranked = [beam for beam in ranked if beam.alive] or [replace(ranked[0], score=0.0, ending="stop")]
-        ended = [beam for beam in ranked[: self.width] if beam.ending]
-        ended = [replace(beam, score=beam.score / length**settings.length_penalty) for beam in ended]
+        ranked = [beam for beam in ranked if beam.alive]
+        ended = [
+            replace(beam, score=self._per_token(beam.score, len(beam.tokens)))
+            for beam in ranked[: self.width]
+            if beam.ending
+        ]
         finished = sorted([*self.beams(row).finished, *ended], key=lambda beam: -beam.score)[: self.width]
         running = [beam for beam in ranked if not beam.ending][: self.width]
-
-        done = not running
-        if running and len(finished) == self.width:
-            hopeful = settings.early_stopping == "never" and settings.length_penalty > 0
-            best = running[0].score / (row.request.max_new_tokens if hopeful else length) ** settings.length_penalty
-            done = settings.early_stopping is True or best <= finished[-1].score
-        if done:
-            row.beams, row.tokens, row.notes = finished, list(finished[0].tokens), list(finished[0].notes)
+        if running and not self._is_hopeless(row, running[0], finished):
+            running += [replace(running[0], score=DEAD)] * (self.width - len(running))
+            row.state["beams"] = Beams(tuple(running), tuple(finished))
+        elif finished:
+            row.beams = finished
+            row.tokens = list(finished[0].tokens)
+            row.notes = list(finished[0].notes)
             row.stats.finish_reason = finished[0].ending
         else:
-            running += [replace(running[0], score=_DEAD)] * (self.width - len(running))
-            row.state["beams"] = Beams(tuple(running), tuple(finished))
+            row.fail(no_token(nan=False))
+
+    def _per_token(self, score: float, length: int) -> float:
+        return score / length**self.settings.length_penalty
+
+    def _is_hopeless(self, row: RequestState, best: Beam, finished: Sequence[Beam]) -> bool:
+        """Whether no running beam is expected to displace a finished one."""
+        if len(finished) < self.width:
+            return False
+        if self.settings.early_stopping is True:
+            return True
+        hopeful = self.settings.early_stopping == "never" and self.settings.length_penalty > 0
+        length = row.request.max_new_tokens if hopeful else len(best.tokens)
+        return self._per_token(best.score, length) <= finished[-1].score

@@ -7,26 +7,26 @@ is therefore the one that decoding without a tree would choose.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from mmdecode.core import noise
+from mmdecode.core.context import MethodContext
 from mmdecode.core.method import Search
-from mmdecode.core.request import Choice, RequestState
-from mmdecode.core.scores import Pick, Scores, by_rules
+from mmdecode.core.processors import HFProcessors
+from mmdecode.core.results import Choice
+from mmdecode.core.scores import Pick, Scores
+from mmdecode.core.state import RequestState, by_rules, catching
 from mmdecode.core.tree import TRUNK
 from mmdecode.search.draft_budget import DraftBudget
-
-if TYPE_CHECKING:
-    from mmdecode.engine.engine import Engine
+from mmdecode.search.validity import NAN, flag_invalid, no_token
 
 
 def position_noise(picks: Sequence[Pick], like: Tensor) -> Tensor:
     """[picks, vocabulary] Gumbel noise, made once per row and position."""
     places = [(row, row.position(node)) for row, node in picks]
-    made: dict[RequestState, dict[int, Tensor]] = {row: row.state.setdefault("noise", {}) for row, _ in picks}
+    made = {row: row.own("noise", dict[int, Tensor]) for row, _ in picks}
     missing = [(row, position) for row, position in dict.fromkeys(places) if position not in made[row]]
     if missing:
         keys = [noise.derive(row.request.seed, position) for row, position in missing]
@@ -38,44 +38,67 @@ def position_noise(picks: Sequence[Pick], like: Tensor) -> Tensor:
     return torch.stack([made[row][position] for row, position in places])
 
 
-class Verification:
+class _Verification:
     """What the target made of one pass. Choices are worked out on demand, with one host read per call."""
 
-    def __init__(self, walk: TreeSampler, scores: Scores) -> None:
+    def __init__(self, sampler: TreeSampler, scores: Scores) -> None:
         self.scores = scores
-        self.paths: dict[RequestState, list[int]] = {}  # the accepted nodes, from the root; empty after prefill
-        self._walk = walk
+        self.paths: dict[RequestState, list[int]] = {}
+        self._sampler = sampler
         self._tokens: dict[Pick, int] = {}
         self._vectors: dict[Pick, tuple[Tensor, Tensor, Tensor]] = {}
 
-    def choices(self, picks: Sequence[Pick], walking: bool = False) -> list[int]:
-        """The token chosen at each node. Off the walked path, processors that read the history are left out."""
+    def choices(self, picks: Sequence[Pick]) -> list[int]:
+        self.choose(picks, on_path=False)
+        return [max(0, self._tokens[pick]) for pick in picks]  # off the path, invalid scores fail nothing
+
+    def choose(self, picks: Sequence[Pick], on_path: bool) -> None:
         missing = [pick for pick in picks if pick not in self._tokens]
-        if missing:
-            logits, guided = self.scores.guided(missing)
-            parts = []
-            for rules, run in by_rules([row for row, _ in missing]):
-                if walking and not rules.pure:
-                    entries = [(row.request.place, row.tokens) for row, _ in missing[run]]
-                    parts.append(rules.process(entries, guided[run], logits[run]))
-                else:
-                    parts.append(rules.warp(guided[run]))
-            scores = parts[0] if len(parts) == 1 else torch.cat(parts)
-            self._tokens.update(zip(missing, self._walk.choose(missing, scores).tolist(), strict=True))
-            for index, pick in enumerate(missing):
-                if pick.row.request.annotate:
-                    self._vectors[pick] = (logits[index], guided[index], scores[index])
-        return [self._tokens[pick] for pick in picks]
+        if not missing:
+            return
+        logits, guided = self.scores.guided(missing)
+        parts = [
+            _process(rules, missing[run], logits[run], guided[run], on_path)
+            for rules, run in by_rules([row for row, _ in missing])
+        ]
+        scores = parts[0] if len(parts) == 1 else torch.cat(parts)
+        tokens = flag_invalid(self._sampler.choose(missing, scores), scores)
+        self._tokens.update(zip(missing, tokens.tolist(), strict=True))
+        for index, pick in enumerate(missing):
+            if pick.row.request.annotate:
+                self._vectors[pick] = (logits[index], guided[index], scores[index])
 
     def emit(self, pick: Pick) -> None:
         row, token = pick.row, self._tokens[pick]
+        if token < 0:
+            row.fail(no_token(nan=token == NAN))
+        if row.error is not None:
+            return
         if row.request.annotate:
-            row.notes.append(row.request.annotate(Choice(len(row.tokens), token, *self._vectors[pick])))
+            row.notes.append(row.note(Choice(len(row.tokens), token, *self._vectors[pick])))
         row.tokens.append(token)
+        self.paths[row] = [*self.paths.get(row, ()), pick.node] if row.tree else []
+
+
+def _process(rules: HFProcessors, picks: Sequence[Pick], logits: Tensor, guided: Tensor, on_path: bool) -> Tensor:
+    """Processors that read the history are called only on the path, where the row's tokens are that history."""
+    rows = [row for row, _ in picks]
+    with catching(rows):
+        if on_path and not rules.pure:
+            scores = rules.process([(row.request.place, row.tokens) for row in rows], guided, logits)
+        else:
+            scores = rules.warp(guided)
+        for index, (row, node) in enumerate(picks):
+            if banned := row.banned.get(row.position(node)):
+                own, entry = slice(index, index + 1), (row.request.place, row.tokens)
+                scores = scores.clone()
+                scores[own] = rules.process([entry], guided[own], logits[own], banned=banned)
+        return scores
+    return guided
 
 
 class TreeSampler(Search):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: MethodContext) -> None:
         self.drafts = DraftBudget(engine)
         # An accelerator scores all nodes faster than it answers a second read; a CPU is better off being lazy.
         self.eager = self.drafts.eager or engine.adapter.device.type != "cpu"
@@ -96,31 +119,38 @@ class TreeSampler(Search):
         return scores.argmax(-1)
 
     def advance(self, rows: Sequence[RequestState], scores: Scores) -> None:
-        verdict = Verification(self, scores)
-        frontier = [Pick(row, 0 if row.tree else TRUNK) for row in rows]
+        verdict = _Verification(self, scores)
         if self.eager:
-            verdict.choices([Pick(row, n) for row in rows if row.request.rules.pure for n in range(len(row.tree))])
+            nodes = [Pick(row, node) for row in rows if row.request.rules.pure for node in range(len(row.tree))]
+            verdict.choose(nodes, on_path=False)
+        frontier = [Pick(row, 0 if row.tree else TRUNK) for row in rows]
         while frontier:
-            verdict.choices(frontier, walking=True)
+            verdict.choose(frontier, on_path=True)
             for pick in frontier:
                 verdict.emit(pick)
-                verdict.paths[pick.row] = [*verdict.paths.get(pick.row, ()), pick.node] if pick.row.tree else []
-            frontier = self._descend(frontier)
-        self.drafts.observe(rows, verdict)
-        for row in rows:
+            frontier = self._descend([pick for pick in frontier if pick.row.error is None])
+        healthy = [row for row in rows if row.error is None]
+        self.drafts.observe(healthy, verdict)
+        for row in healthy:
             row.settle(verdict.paths[row])
 
     def _descend(self, frontier: Sequence[Pick]) -> list[Pick]:
         """Finish the rows that are over, and find the nodes that hold the others' newest tokens."""
         below: list[Pick] = []
         for rules, run in by_rules([row for row, _ in frontier]):
-            stops = rules.stops([(row.request.place, row.tokens) for row, _ in frontier[run]])
-            children = []
-            for (row, node), stopped in zip(frontier[run], stops, strict=True):
-                row.stats.finish_reason = row.ending(row.tokens[-1], len(row.tokens), stopped)
-                if not row.finished:
-                    children.append((row, row.tree.child(node, row.tokens[-1])))
+            rows = [row for row, _ in frontier[run]]
+            with catching(rows):
+                for row, stopped in zip(rows, rules.stops([(r.request.place, r.tokens) for r in rows]), strict=True):
+                    row.stats.finish_reason = row.ending(row.tokens[-1], len(row.tokens), stopped)
+            children = [(row, self._child(row, node)) for row, node in frontier[run] if not row.finished]
             found = [Pick(row, child) for row, child in children if child is not None]
-            if rules.pure or len(found) == len(children):
+            if not rules.lockstep or len(found) == len(children):
                 below += found
         return below
+
+    def _child(self, row: RequestState, node: int) -> int | None:
+        """Where the walk goes on. A guard that is due ends it, so that it sees the same text with any drafter."""
+        with row.catching():
+            if row.interrupt is None or not row.interrupt(row):
+                return row.tree.child(node, row.tokens[-1])
+        return None

@@ -13,14 +13,15 @@ from mmdecode.adapters import adapt, families, unwrap
 from mmdecode.adapters.text import TextAdapter
 from mmdecode.adapters.tiles import TiledAdapter
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.core.method import Drafter, Guess, Proposer
+from mmdecode.core.context import MethodContext
+from mmdecode.core.drafts import Guess, Proposer, Verification
+from mmdecode.core.method import Drafter
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt, Visual
-from mmdecode.core.request import RequestState
-from mmdecode.engine.engine import Engine
+from mmdecode.core.state import RequestState
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
-from mmdecode.search.sampler import Verification
-from mmdecode.speculative.draft_runner import DraftRunner, grow
+from mmdecode.speculative.draft_runner import DraftRunner
+from mmdecode.speculative.dynamic_tree import grow
 
 _STAKE = 0.03  # of a request's time so far, which may be risked on showing its images to the small model
 
@@ -52,10 +53,12 @@ class DraftModel(Drafter):
         place = (target.device, target.model.dtype)
         if place not in self._loaded:
             model = _load(os.fspath(self.model), *place) if isinstance(self.model, str | os.PathLike) else self.model
-            processor = getattr(model, "processor", None)  # what `mm.load` returns brings its own
-            model = unwrap(model if processor is None else model.model)
-            seeing = getattr(getattr(model, "config", None), "model_type", None) in families()
-            self._loaded[place] = adapt(model, processor) if seeing else TextAdapter(model)
+            if hasattr(model, "ask"):  # what `mm.load` returns brings its own processor
+                self._loaded[place] = model.adapter
+            elif getattr(getattr(unwrap(model), "config", None), "model_type", None) in families():
+                self._loaded[place] = adapt(model)
+            else:
+                self._loaded[place] = TextAdapter(unwrap(model))
         return self._loaded[place]
 
     def check(self, adapter: Adapter) -> None:
@@ -69,7 +72,7 @@ class DraftModel(Drafter):
         if sum(a == b for a, b in zip(theirs, ours, strict=True)) < 0.9 * len(ids):
             raise UnsupportedError(f"{self.name} needs a small model with the same tokenizer as the target.")
 
-    def drafting(self, engine: Engine) -> Proposer:
+    def drafting(self, engine: MethodContext) -> Proposer:
         return Following(self, engine)
 
 
@@ -87,10 +90,10 @@ def _size(module: nn.Module) -> int:
 
 
 class Following(Proposer):
-    def __init__(self, method: DraftModel, engine: Engine) -> None:
+    def __init__(self, method: DraftModel, engine: MethodContext) -> None:
         self.method, self.target = method, VisionAdapter.of(engine.adapter)
         self.small = method.small(self.target)
-        self.follower = DraftRunner(Engine(self.small), self._prompt)
+        self.runner = DraftRunner(self.small, lambda row: self.small.prefix(self._prompt(row)))
         self._price = 0.0  # of the small model's first token for an image, as a share of the target's
         if isinstance(small := self.small, VisionAdapter):
             parts = ((small.encoder, self.target.encoder), (small.decoder, self.target.decoder))
@@ -114,19 +117,26 @@ class Following(Proposer):
 
     def logits(self, places: Sequence[tuple[RequestState, Sequence[int]]]) -> Tensor:
         """The small model's logits after each row's given output, over its own vocabulary."""
-        shadows = self.follower.join([row for row, _ in places])
-        return self.follower.logits([(own, own.node(tokens)) for own, (_, tokens) in zip(shadows, places, strict=True)])
+        states = self.runner.join([row for row, _ in places])
+        return self.runner.logits([(own, own.node(tokens)) for own, (_, tokens) in zip(states, places, strict=True)])
 
     def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
         method, ready = self.method, [row for row in rows if self._ready(row)]
-        trees = grow(self.follower, ready, limit, method.depth, method.top_k, not method.nodes)
+        trees = grow(self.runner, ready, limit, method.depth, method.top_k, not method.nodes)
         drafts = dict(zip(ready, trees, strict=True))
         return [drafts.get(row, []) for row in rows]
 
     def _ready(self, row: RequestState) -> bool:
-        if self.method.nodes or row in self.follower.shadows or not row.prompt.images:
+        if self.method.nodes or row in self.runner.states or not row.prompt.images:
             return True
         return self._price * row.stats.first_token_seconds <= _STAKE * row.stats.seconds
 
     def observe(self, rows: Sequence[RequestState], verdict: Verification) -> None:
-        self.follower.follow(rows)
+        for row in rows:
+            self.runner.follow(row, row.tokens)
+
+    def rewind(self, row: RequestState, length: int) -> None:
+        self.runner.rewind(row, length)
+
+    def release(self, row: RequestState) -> None:
+        self.runner.release(row)

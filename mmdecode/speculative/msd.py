@@ -12,21 +12,21 @@ import torch
 from torch import Tensor, nn
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.core.method import Drafter, Guess, Proposer
+from mmdecode.core.context import MethodContext
+from mmdecode.core.drafts import Guess, Proposer, Verification
+from mmdecode.core.method import Drafter
 from mmdecode.core.model import Adapter, Runtime
 from mmdecode.core.prompt import EmbeddedPrompt, Layout
-from mmdecode.core.request import RequestState
 from mmdecode.core.scores import Pick
+from mmdecode.core.state import RequestState, Segment
 from mmdecode.core.tree import TRUNK
-from mmdecode.engine.engine import Engine
 from mmdecode.errors import require
 from mmdecode.runner.kernels.linears import PLAIN, best_kernel, fuse
-from mmdecode.runner.prefill import Segment
 from mmdecode.runner.runtimes import choose_runtime
 from mmdecode.runner.stack import Stack
-from mmdecode.search.sampler import Verification
 from mmdecode.speculative.checkpoint import Checkpoint
-from mmdecode.speculative.draft_runner import DraftRunner, DraftState, grow
+from mmdecode.speculative.draft_runner import DraftRunner, Node
+from mmdecode.speculative.dynamic_tree import grow
 from mmdecode.speculative.network import Network, VisualMode
 
 
@@ -67,7 +67,7 @@ class MSD(Drafter):
     def prompt_taps(self, depth: int) -> tuple[int, int]:
         return 0, depth
 
-    def drafting(self, engine: Engine) -> Proposer:
+    def drafting(self, engine: MethodContext) -> Proposer:
         target = VisionAdapter.of(engine.adapter)
         like = target.embed(*torch.zeros(2, 1, dtype=torch.long, device=target.device)).detach()
         bound = self._bound.get(target.model)
@@ -137,49 +137,57 @@ def emitted_states(row: RequestState, verdict: Verification) -> Tensor:
 class _Known:
     """What the target has told of one request."""
 
-    prompt: tuple[Tensor, Tensor, Layout] | None
-    states: dict[int, Tensor]  # by output position: the state that chose that token, until the drafter has read it
+    prompt: tuple[Tensor, Tensor, Layout] | None  # until the drafter has read it
+    states: list[Tensor] = field(default_factory=list)  # by output position: the state that chose that token
     read: int = 0  # tokens that the drafter has taken in with their true states
 
 
 class _Predicting(Proposer):
     def __init__(self, method: MSD, parts: _Parts, target: Adapter) -> None:
-        self.method, self.network, self.fc, self.ids = method, parts.network, parts.fc, parts.ids
-        self.follower = DraftRunner(Engine(_DraftAdapter(parts, target)), self._prefix, self._inputs)
+        self.method = method
+        self.parts = parts
+        self.runner = DraftRunner(_DraftAdapter(parts, target), self._prefix, self._inputs)
         self.known: dict[RequestState, _Known] = {}
 
     def _prefix(self, row: RequestState) -> EmbeddedPrompt:
-        known = self.known[row]
+        known, network = self.known[row], self.parts.network
         assert known.prompt is not None
-        (embeds, states, layout), known.prompt = known.prompt, None
-        mode = self.method.visual or self.network.shape.visual
-        slots = self.network.slots(embeds, states, layout.image >= 0, mode, row.image_key("msd"))
+        embeds, states, layout = known.prompt
+        known.prompt = None
+        mode = self.method.visual or network.shape.visual
+        slots = network.slots(embeds, states, layout.image >= 0, mode, row.image_key("msd"))
         slots = slots if len(slots) else torch.zeros_like(embeds)  # a prompt of one token has no slot
         return EmbeddedPrompt(Layout.text(torch.zeros(len(slots), dtype=torch.long)), slots)
 
-    def _inputs(self, nodes: Sequence[tuple[DraftState, int]], embeds: Tensor) -> Tensor:
+    def _inputs(self, nodes: Sequence[Node], embeds: Tensor) -> Tensor:
         """An emitted token comes with the target's true state, and a guess with its parent's predicted one."""
-        known = {shadow: self.known[row].states for row, shadow in self.follower.shadows.items()}
         states = []
-        for shadow, node in nodes:
-            true = known[shadow].pop(shadow.row.position(node) - 1, None)
-            states.append(shadow.outputs[shadow.row.tree.parents[node]][1] if true is None else true)
-        return self.fc(torch.cat([embeds, torch.stack(states)], -1))
+        for draft, node in nodes:
+            true, position = self.known[draft.row].states, draft.position(node)
+            states.append(true[position] if position < len(true) else draft.outputs[draft.tree.parents[node]][1])
+        return self.parts.fc(torch.cat([embeds, torch.stack(states)], -1))
 
     def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
         for row in rows:
             self.known[row].read = len(row.tokens)
         method = self.method
-        return grow(self.follower, rows, limit, method.depth, method.top_k, not method.nodes, self.ids)
+        return grow(self.runner, rows, limit, method.depth, method.top_k, not method.nodes, self.parts.ids)
 
     def observe(self, rows: Sequence[RequestState], verdict: Verification) -> None:
         for row in rows:
-            if not row.finished:
-                if row not in self.known:
-                    self.known[row] = _Known(prompt_states(row.prefills[0]), {})
-                states = emitted_states(row, verdict).clone()
-                self.known[row].states.update(enumerate(states, len(row.tokens) - len(states)))
-        self.follower.follow(rows, lambda row: self.known[row].read)
-        for row in rows:
-            if row.finished:
-                self.known.pop(row, None)
+            if row not in self.known:
+                self.known[row] = _Known(prompt_states(row.prefills[0]))
+            self.known[row].states += emitted_states(row, verdict).clone()
+            self.runner.follow(row, row.tokens[: self.known[row].read])
+
+    def rewind(self, row: RequestState, length: int) -> None:
+        if not length:
+            return self.release(row)
+        known = self.known[row]
+        del known.states[length:]
+        known.read = min(known.read, length)
+        self.runner.rewind(row, length)
+
+    def release(self, row: RequestState) -> None:
+        self.known.pop(row, None)
+        self.runner.release(row)

@@ -6,13 +6,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from mmdecode.core.method import Drafter, Guess, Proposer
-from mmdecode.core.request import RequestState
+from mmdecode.core.context import MethodContext
+from mmdecode.core.drafts import Guess, Proposer, Verification
+from mmdecode.core.method import Drafter
 from mmdecode.core.scores import Pick
+from mmdecode.core.state import RequestState
 from mmdecode.core.tree import TRUNK
-from mmdecode.engine.engine import Engine
 from mmdecode.errors import require
-from mmdecode.search.sampler import Verification
 from mmdecode.speculative.table import Context, Table
 
 _DOUBT = 1.2  # weight of the shorter context, per distinct follower of the longer one
@@ -52,7 +52,7 @@ class NGram(Drafter):
     def size(self) -> int | None:
         return self.nodes
 
-    def drafting(self, engine: Engine) -> Proposer:
+    def drafting(self, engine: MethodContext) -> Proposer:
         return _Lookup(self, engine.adapter.placeholders)
 
 

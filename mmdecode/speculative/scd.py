@@ -6,9 +6,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmdecode.core.contrast import contrast
-from mmdecode.core.method import Guide, Proposer
-from mmdecode.core.request import RequestState
+from mmdecode.core.drafts import Proposer
+from mmdecode.core.method import Guide
 from mmdecode.core.scores import Evidence
+from mmdecode.core.state import RequestState
 from mmdecode.errors import require
 from mmdecode.speculative.draft_model import DraftModel
 
@@ -32,10 +33,7 @@ class SCD(DraftModel, Guide):
         return row.engine.drafting(self)
 
     def guide(self, scores: Tensor, evidence: Evidence) -> Tensor:
-        places = [
-            (row, [*row.tokens[: row.trunk], *(row.tree.tokens[above] for above in row.tree.path(node))])
-            for row, node in evidence.picks
-        ]
+        places = [(row, tokens) for (row, _), tokens in zip(evidence.picks, evidence.tokens, strict=True)]
         logits, small = evidence.logits, evidence.states[0].logits(places).to(scores)
         # A token that the small model lacks gets no contrast: it takes the target's logit, on the small one's level.
         known = min(logits.shape[1], small.shape[1])

@@ -27,12 +27,17 @@ class Progress:
             try:
                 stored = json.loads(self._file.read_bytes())
                 require((stored["format"], stored["version"]) == (FORMAT, VERSION), "its version is unknown")
-                changed = [name for name, value in settings.items() if stored["settings"][name] != value]
+                before = {"method_keys": settings.get("method_keys"), **stored["settings"]}  # version 0.1 has none
+                changed = [name for name, value in settings.items() if before[name] != value]
             except (ValueError, KeyError, TypeError) as error:
                 raise MMDecodeError(f"Cannot resume from {str(self._file)!r}: {error}.") from None
             require(
                 not changed,
                 f"{str(folder)!r} holds a run with other settings ({', '.join(changed)}). Choose another folder.",
+            )
+            require(
+                None not in settings.get("method_keys", ()),
+                f"A method cannot be identified, so {str(folder)!r} cannot be resumed. Give it a `key()`.",
             )
             self.state = stored
         else:

@@ -16,9 +16,9 @@ from accelerate import Accelerator
 from PIL import Image
 from tqdm import tqdm
 
-from mmdecode.adapters import adapt
+from mmdecode import compat
 from mmdecode.api import VLM, load, specs
-from mmdecode.api.vlm import InputProcessor
+from mmdecode.api.call import Call
 from mmdecode.core import noise
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.method import Drafter, Guide, Method
@@ -84,6 +84,7 @@ def train_drafter(
     settings = {
         "model": model if isinstance(model, str) else model.model.name_or_path,
         "methods": [specs.spec(item) for item in listed],
+        "method_keys": [item.key() if callable(item.key) else Method.key(item) for item in listed],
         "images": digest([path.name for path in paths]).hex(),
         "prompts": list(prompts),
         "visual": visual,
@@ -123,7 +124,7 @@ class _Run:
     def _bar(self, title: str, **options: Any) -> Any:
         return tqdm(desc=title, disable=not self.accelerator.is_main_process, mininterval=1, **options)
 
-    def _answer(self, asking: InputProcessor, questions: Sequence[tuple[Path | None, Sequence[str]]]) -> list[Any]:
+    def _answer(self, asking: Call, questions: Sequence[tuple[Path | None, Sequence[str]]]) -> list[Any]:
         requests = []
         for path, prompts in questions:
             try:
@@ -133,7 +134,7 @@ class _Run:
                 continue
             seed = noise.derive(self.settings["seed"], path.name if path else "")
             requests += [asking.ask(image, prompt, seed) for prompt in prompts]
-        return list(asking.engine.run(requests))
+        return list(asking.run(requests))
 
     def collect(self, paths: Sequence[Path]) -> list[Sample]:
         """Shard 0 is text alone. In the others each image is asked every prompt, and is encoded once."""
@@ -142,7 +143,7 @@ class _Run:
         work += [[(path, self.settings["prompts"]) for path in group] for group in groups]
         if "collected" not in self.progress.state:
             recorder, memory = Recorder(), EncoderCache()
-            asking = InputProcessor(self.vlm, [*self.methods, recorder], memory=memory, **self.options)
+            asking = Call(self.vlm.adapter, methods=[*self.methods, recorder], memory=memory, **self.options)
             own = range(self.accelerator.process_index, len(work), self.accelerator.num_processes)
             for number in self._bar("Collecting answers", iterable=own, unit="shard"):
                 if number > 1 and self.progress.seconds > _COLLECTING * self.budget:
@@ -151,7 +152,7 @@ class _Run:
                     self._answer(asking, work[number])
                     save_shard(recorder.samples, path)
                     recorder.samples.clear()
-                    memory.clear()
+                    asking.engine.clear_caches()
                     self.progress.save()
             self.accelerator.wait_for_everyone()
             self.progress.save(collected=self.progress.seconds)
@@ -160,7 +161,7 @@ class _Run:
         ]
 
     def _network(self) -> Network:
-        config = adapt(self.vlm.model).decoder.config
+        config = self.vlm.adapter.decoder.config
         heads = config.num_attention_heads
         sizes = (config.hidden_size, config.intermediate_size, heads, config.num_key_value_heads)
         theta = config.rope_parameters.get("rope_theta", 1e4)
@@ -172,7 +173,7 @@ class _Run:
     def fit(self, samples: Sequence[Sample], held_out: Sequence[Path], epochs: float) -> float:
         text, seeing = ([sample for sample in samples if bool(len(sample.images)) is kind] for kind in (False, True))
         require(seeing, "No image could be read, or the model's answers were all too short to learn from.")
-        accelerator, progress, target, network = self.accelerator, self.progress, adapt(self.vlm.model), self._network()
+        accelerator, progress, target, network = self.accelerator, self.progress, self.vlm.adapter, self._network()
         vocabulary = frequent_tokens(samples, target.vocabulary, self.settings["vocabulary"])
         guided = any(isinstance(method, Guide) for method in self.methods)
         objective = Objective(network, target, vocabulary, guided).to(accelerator.device)
@@ -216,8 +217,8 @@ class _Run:
     def _validate(self, checkpoint: Checkpoint, paths: Sequence[Path], memory: EncoderCache) -> float:
         """Save the drafter, and really decode the held-out images with it."""
         checkpoint.save(self.output)
-        asking = InputProcessor(
-            self.vlm, [*self.methods, MSD(str(self.output), nodes=16)], memory=memory, **self.options
+        asking = Call(
+            self.vlm.adapter, methods=[*self.methods, MSD(str(self.output), nodes=16)], memory=memory, **self.options
         )
         rows = self._answer(asking, [(path, self.settings["prompts"][:1]) for path in paths])
         return sum(row.stats.new_tokens - 1 for row in rows) / max(1, sum(row.stats.passes - 1 for row in rows))
@@ -227,4 +228,4 @@ def _fast_bfloat16(device: torch.device) -> bool:
     """Without hardware for it, bfloat16 is several times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and compat.cpu_has_bfloat16()

@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from mmdecode.core.method import Drafter, Guess, Proposer
-from mmdecode.core.request import RequestState
-from mmdecode.engine.engine import Engine
-from mmdecode.search.sampler import Verification
+from mmdecode.core.context import MethodContext
+from mmdecode.core.drafts import Guess, Proposer, Verification
+from mmdecode.core.method import Drafter
+from mmdecode.core.state import RequestState
 from mmdecode.speculative.msd import emitted_states, prompt_states
 from mmdecode.utils.files import write_tensors
 
@@ -40,7 +40,7 @@ class Recorder(Drafter, Proposer):
     def prompt_taps(self, depth: int) -> tuple[int, int]:
         return 0, depth
 
-    def drafting(self, engine: Engine) -> Proposer:
+    def drafting(self, engine: MethodContext) -> Proposer:
         return self
 
     def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:

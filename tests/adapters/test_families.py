@@ -9,7 +9,7 @@ from PIL import Image
 
 import mmdecode as mm
 from mmdecode.adapters import adapt
-from mmdecode.api.chat import conversation
+from mmdecode.api.messages import conversation
 from mmdecode.core.encoder_cache import EncoderCache
 from tests.support import slow, tiny
 

@@ -11,6 +11,7 @@ from mmdecode.api import specs
 from mmdecode.cli import main
 from mmdecode.utils.terminal import printable
 from tests.support import slow, tiny
+from tests.support.calls import call
 
 
 def stock_tokens(vlm, batch, count=12):
@@ -132,8 +133,8 @@ def test_ask_on_the_command_line(tiny_folder, tmp_path, capsys):
 
 
 def test_the_command_line_drafts_unless_it_cannot():
-    assert [method.name for method in specs.with_drafter([mm.VCD()], None)] == ["VCD", "NGram"]
-    assert specs.with_drafter([], 3) == []
+    assert [method.name for method in call(tiny.vlm("llava"), "vcd", draft=True).methods] == ["VCD", "NGram"]
+    assert call(tiny.vlm("llava"), num_beams=3, draft=True).methods == []
 
 
 @pytest.mark.parametrize(

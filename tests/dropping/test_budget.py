@@ -8,15 +8,13 @@ from PIL import Image
 
 import mmdecode as mm
 from mmdecode.adapters.features import grid
-from mmdecode.api.vlm import InputProcessor
-from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.method import Guide
 from mmdecode.dropping.baselines import cells
 from mmdecode.dropping.budget import ratio_for, reachable, scaled
 from mmdecode.dropping.divprune import diverse
-from mmdecode.runner.kv_cache import Cache
+from mmdecode.runner.kv_cache import KVCache
 from tests.dropping import models
-from tests.support import slow, tiny
+from tests.support import calls, slow, tiny
 from tests.support.drafters import Oracle
 
 BLIND = ("divprune", "visionzip", "randomdrop", "pooldrop", "stridedrop")
@@ -41,8 +39,8 @@ def test_keeping_all_equals_stock(family):
 @every_dropper
 def test_each_image_gets_its_budget_and_text_stays(family, name):
     for keep in (0.03, 0.1, 0.25, 0.6, 0.95):
-        asking = InputProcessor(vlm(family), f"{name}:keep={keep}", max_new_tokens=1)
-        (row,) = asking.engine.run([asking.ask(*tiny.QUESTIONS[2], seed=0)])
+        asking = calls.call(vlm(family), f"{name}:keep={keep}", max_new_tokens=1)
+        (row,) = calls.rows(asking, [asking.ask(*tiny.QUESTIONS[2], seed=0)])
         totals = [visual.tokens for visual in row.prompt.images]
         layouts = row.computed if name == "mustdrop" else row.layouts
         means = [sum(int((layout.image == image).sum()) for layout in layouts) / models.DEPTH for image in (0, 1)]
@@ -55,13 +53,13 @@ def test_each_image_gets_its_budget_and_text_stays(family, name):
 @every_dropper
 def test_the_cache_shrinks_as_the_budget_says(name, monkeypatch):
     """By the storage that the cache really allocates, which is in steps of 16 slots."""
-    sizes, admit = [], Cache.admit
+    sizes, prepare = [], KVCache.prepare
 
     def measured(cache, *arguments):
-        admit(cache, *arguments)
-        sizes.append(sum(stage.store.untyped_storage().nbytes() for stage in cache.stages))
+        prepare(cache, *arguments)
+        sizes.append(sum(pool.store.untyped_storage().nbytes() for pool in cache.pools))
 
-    monkeypatch.setattr(Cache, "admit", measured)
+    monkeypatch.setattr(KVCache, "prepare", measured)
     options = {"max_new_tokens": 2, "min_new_tokens": 2}
     whole, cut = (vlm("idefics3").ask(PICTURE, methods=spec, **options).stats for spec in ([], f"{name}:keep=0.25"))
     per_token = 2 * 2 * 16 * 4 * models.DEPTH
@@ -112,9 +110,9 @@ def test_an_image_is_encoded_once_and_its_prefill_shared_only_if_the_question_ha
         inner.vision_tower.register_forward_hook(lambda *_: encoded.append(1)),
         inner.language_model.layers[0].mlp.register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape[1])),
     ):
-        asking = InputProcessor(model, f"{name}:keep=0.5", memory=EncoderCache(), batch_size=1, max_new_tokens=1)
+        asking = calls.call(model, f"{name}:keep=0.5", batch_size=1, max_new_tokens=1)
         questions = ("Is it red?", "How many 3?")
-        first, second = asking.engine.run(asking.ask(PICTURE, question, 0, image_seed=0) for question in questions)
+        first, second = calls.rows(asking, (asking.ask(PICTURE, question, 0, image_seed=0) for question in questions))
     assert len(encoded) == 1
     assert (lengths[1] == len("How many 3?.a:")) == (name in BLIND)
     chosen = [[layout.origin[layout.visual].tolist() for layout in row.layouts] for row in (first, second)]

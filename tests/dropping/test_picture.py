@@ -3,10 +3,9 @@ import pytest
 from PIL import Image
 
 import mmdecode as mm
-from mmdecode.api.vlm import InputProcessor
 from mmdecode.cli import main
 from tests.dropping import models
-from tests.support import tiny
+from tests.support import calls, tiny
 
 SIDE, LEFT, TOP, STEP = 384, 10, 52, 394  # of the panels
 
@@ -20,9 +19,9 @@ def lit(sheet, column, cells, row=0):
 
 
 def test_each_stage_lights_the_patches_that_it_kept():
-    asking = InputProcessor(mm.wrap(*models.build("llava")), "pyramiddrop", max_new_tokens=2, show_kept=True)
-    (row,) = asking.engine.run([asking.ask(tiny.picture(0), "What?", 0)])
-    sheet = asking.answer(row).kept
+    asking = calls.call(mm.wrap(*models.build("llava")), "pyramiddrop", max_new_tokens=2, show_kept=True)
+    (output,) = asking.run([asking.ask(tiny.picture(0), "What?", 0)])
+    row, sheet = output.row, asking.answer(output).kept
     assert sheet.width == LEFT + 5 * STEP
     for column, layer in enumerate((0, 2, 4, 6), 1):
         layout = row.layouts[layer]

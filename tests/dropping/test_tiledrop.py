@@ -6,11 +6,9 @@ import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 import mmdecode as mm
-from mmdecode.api.vlm import InputProcessor
-from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.utils.images import open_image
 from tests.dropping import models
-from tests.support import slow, tiny
+from tests.support import calls, slow, tiny
 from tests.support.drafters import Oracle
 
 
@@ -101,7 +99,7 @@ def test_no_guide_encodes_a_tile_that_was_dropped(guide):
 def test_a_second_question_reuses_the_tiles_and_their_prefill():
     vlm, lengths = mm.wrap(*models.build("idefics3")), []
     with vlm.model.model.text_model.layers[0].mlp.register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape[1])):
-        asking = InputProcessor(vlm, "tiledrop", memory=EncoderCache(), batch_size=1, max_new_tokens=1)
+        asking = calls.call(vlm, "tiledrop", batch_size=1, max_new_tokens=1)
         list(asking.engine.run(asking.ask(marked([4]), question, 0) for question in ("What?", "Why?")))
     assert lengths[0] > 64
     assert lengths[1] == len("|Why?.a:")
@@ -119,8 +117,8 @@ def test_smolvlm_reads_a_small_sign_from_two_tiles_that_it_cannot_read_from_the_
     image, options = ImageOps.fit(open_image(photos[0]), (2048, 1536)), {"max_new_tokens": 20}
     ImageDraw.Draw(image).rectangle((1100, 700, 1390, 745), "white")
     ImageDraw.Draw(image).text((1110, 710), "velvet harbor spider", "black", ImageFont.load_default(22))
-    asking = InputProcessor(smolvlm, "tiledrop:keep=0.2", **options)
-    (row,) = asking.engine.run([asking.ask(image, "Transcribe the text.", 0)])
+    asking = calls.call(smolvlm, "tiledrop:keep=0.2", **options)
+    (row,) = calls.rows(asking, [asking.ask(image, "Transcribe the text.", 0)])
     text = smolvlm.processor.tokenizer.decode(row.prompt.ids).replace("<image>" * 64, "@")
     tile, delimiter = r"<row_\d_col_\d>@", "<fake_token_around_image>"
     assert re.search(f"User:{delimiter}{tile}\n?{delimiter}{tile}\n\n{delimiter}<global-img>@{delimiter}Tra", text)

@@ -93,8 +93,7 @@ class Stub(Adapter, Runtime):
         return Z.repeat(len(hidden), 1)
 
     def step(self, hidden, step, taps):
-        (lane,) = step.offsets
-        tree = lane.row.tree
+        tree = self.row.tree
         weights = torch.zeros(len(hidden), 1, 2 + len(tree))
         for row, path in zip(weights, map(tree.path, range(tree.cached, len(tree))), strict=True):
             slots = [0, 1, *(2 + node for node in path)]
@@ -103,8 +102,13 @@ class Stub(Adapter, Runtime):
 
 
 def passes(stub, method, count):
-    request = Request(Prompt((9, 0)), count, end_tokens=frozenset({4}))
-    return (row for (row,) in Engine(stub, [method]).passes([request]))
+    class Tell(mm.Method):
+        def prepare(self, row):
+            stub.row = row
+            return row.prompt
+
+    request = Request(Prompt((9, 0)), mm.SamplingParams(count, end_tokens={4}), [method, Tell()])
+    return (stub.row for _ in Engine(stub).steps([request]))
 
 
 def test_opera_image_bonus():

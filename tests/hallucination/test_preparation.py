@@ -11,13 +11,12 @@ from PIL import ImageOps
 from torch.testing import assert_close
 
 import mmdecode as mm
-from mmdecode.api.vlm import InputProcessor
-from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.hallucination import savcd
 from mmdecode.hallucination.distortions import TRANSFORMS
 from mmdecode.hallucination.wording import Wording
 from tests.hallucination import reference
 from tests.support import tiny
+from tests.support.calls import call
 
 
 @contextmanager
@@ -72,7 +71,12 @@ def test_savcd_asks_the_model_once_about_a_question(monkeypatch):
     assert first.stats.counts["side_passes"] == first.stats.passes - len(first.tokens) > 0
     assert second.stats.counts == {"savcd_noise": 1}  # a random model's reply names no distortion
 
-    monkeypatch.setattr(savcd, "shared_answer", lambda row, prompt, _: asked.append(prompt) or "Choice: vertical flip")
+    def reply(row, prompt, length):
+        asked.append(prompt)
+        yield from ()
+        return "Choice: vertical flip"
+
+    monkeypatch.setattr(savcd, "shared_answer", reply)
     answer = vlm.ask(tiny.picture(0), "Upside down?", methods="savcd", **options)
     assert vlm.processor.decode(asked[0].ids).endswith("Question: Upside down?.a:")
     assert answer.tokens == vlm.ask(tiny.picture(0), "Upside down?", methods="savcd:distortion=vflip", **options).tokens
@@ -80,7 +84,7 @@ def test_savcd_asks_the_model_once_about_a_question(monkeypatch):
 
 
 def test_savcd_distortions():
-    asking, image = InputProcessor(tiny.vlm("llava")), tiny.picture(0, (32, 32))
+    asking, image = call(tiny.vlm("llava")), tiny.picture(0, (32, 32))
     (visual,) = asking.prompt(image, "Hm?").images
     original = visual.pixels.clone()
 
@@ -100,7 +104,7 @@ def test_savcd_distortions():
 
 
 def test_wording_on_a_real_template(smolvlm):
-    asking, image = InputProcessor(smolvlm, max_side=512, system="Be brief."), tiny.picture(0)
+    asking, image = call(smolvlm, max_side=512, system="Be brief."), tiny.picture(0)
     words = Wording(SimpleNamespace(engine=asking.engine, prompt=asking.prompt(image, "Is there a cat?")))
     assert words.question == "Is there a cat?"
     assert words.asking("Describe it.").ids == asking.prompt(image, "Describe it.").ids
@@ -120,7 +124,7 @@ def test_no_image_is_encoded_twice(methods, count):
         vlm.ask(image, "One?", methods=methods, max_new_tokens=2)
     assert len(calls) == count
 
-    asking = InputProcessor(vlm, methods, memory=EncoderCache(), max_new_tokens=2)
+    asking = call(vlm, methods, max_new_tokens=2)
     requests = [asking.ask(image, text, seed, image_seed=0) for seed, text in enumerate(["One?", "Two?", "Three?"])]
     with encodings(vlm.model) as calls:
         assert len(list(asking.engine.run(requests))) == 3

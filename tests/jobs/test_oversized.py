@@ -3,7 +3,7 @@ import time
 import pytest
 
 import mmdecode as mm
-from mmdecode.api.chat import MAX_PROMPT_CHARACTERS, conversation
+from mmdecode.api.messages import MAX_PROMPT_CHARACTERS, conversation
 from mmdecode.jobs.settings import Settings
 from mmdecode.jobs.tasks import question_of
 from mmdecode.records import Record

@@ -1,21 +1,22 @@
 import io
 import json
 import math
+from functools import partial, partialmethod
 
 import pytest
 import torch
 
 import mmdecode as mm
 from mmdecode.adapters.llava import Llava
-from mmdecode.api.vlm import InputProcessor
 from mmdecode.cli import main
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.jobs.prompts import Prompts
 from mmdecode.jobs.running import run_sets
-from mmdecode.runner.prefill import Prefill
+from mmdecode.runner.layers import LayerRunner
 from mmdecode.utils.images import open_image
 from tests.support import tiny
 from tests.support.batch import essence, read, write
+from tests.support.calls import call
 
 SAMPLED = {"methods": "vcd", "temperature": 1.0, "max_new_tokens": 6, "progress": False}
 
@@ -54,7 +55,7 @@ def test_a_reused_prompt_is_the_processors_own(kind, tmp_path):
     tiny.picture(1, (64, 24)).save(tmp_path / "b.png")
     photos, asking = (
         (str(tmp_path / "a.png"), str(tmp_path / "b.png")),
-        InputProcessor(tiny.vlm(kind), system="Be brief."),
+        call(tiny.vlm(kind), system="Be brief."),
     )
     photos, prompts = photos[: min(2, asking.adapter.most_images)], Prompts(asking, EncoderCache())
     first = prompts.make(photos, "One?")
@@ -65,10 +66,12 @@ def test_a_reused_prompt_is_the_processors_own(kind, tmp_path):
 
 
 def test_a_photo_is_encoded_and_prefilled_once_per_branch(questions, tmp_path, monkeypatch):
-    encodings, prefills = counted(monkeypatch, Llava, "encode"), counted(monkeypatch, Prefill, "run")
+    encodings, prefills = counted(monkeypatch, Llava, "encode"), counted(monkeypatch, LayerRunner, "prefill")
+    fresh = counted(monkeypatch, LayerRunner, "create")
     run(questions, tmp_path / "out.jsonl", methods="vcd", batch_size=2)
     assert len(encodings) == 4 * 2
-    assert sum(len(prefill.shared) for prefill, _ in prefills) == 4 * 2
+    # All other sequences are forks.
+    assert len(fresh) == 4 * 2 < sum(len(items) for _, items, _ in prefills)
 
 
 def test_method_sets_share_encodings_and_equal_runs_of_their_own(questions, tmp_path, monkeypatch):
@@ -167,14 +170,15 @@ def test_a_refusal_inside_the_engine_costs_only_its_record(questions, tmp_path):
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA"), RuntimeError("Allocator: can't allocate memory")])
 def test_running_out_of_memory_halves_the_batch(questions, tmp_path, monkeypatch, capsys, error):
-    whole, original = essence(run(questions, tmp_path / "whole.jsonl", **SAMPLED)), Prefill.run
+    whole = essence(run(questions, tmp_path / "whole.jsonl", **SAMPLED))
 
-    def cramped(self, taps):
-        if len(self.requested) > room:
+    def cramped(original, self, items, taps=()):
+        if len(items) > room:
             raise error
-        return original(self, taps)
+        return original(self, items, taps)
 
-    monkeypatch.setattr(Prefill, "run", cramped)
+    for name in ("prefill", "decode"):
+        monkeypatch.setattr(LayerRunner, name, partialmethod(partial(cramped, getattr(LayerRunner, name))))
     room = 6
     assert essence(run(questions, tmp_path / "out.jsonl", **SAMPLED, batch_size=4)) == whole
     assert "batches of 2" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """What can be shown about accelerators on a CPU, and what needs one."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -9,16 +10,15 @@ from torch.utils._pytree import tree_leaves
 
 import mmdecode as mm
 from mmdecode.adapters import adapt
-from mmdecode.api.vlm import InputProcessor
 from mmdecode.core import noise
 from mmdecode.core.prompt import Prompt
-from mmdecode.core.request import Request
-from mmdecode.core.scores import Pick
-from mmdecode.core.tree import TRUNK
-from mmdecode.engine.engine import Engine
+from mmdecode.core.prompt_state import PromptState
+from mmdecode.core.tree import Tree
 from mmdecode.runner import tuned
-from mmdecode.runner.kv_cache import Cache
-from tests.support import slow, tiny
+from mmdecode.runner.interface import DecodeItem, PrefillItem
+from mmdecode.runner.selection import make_runner
+from mmdecode.search.validity import flag_invalid
+from tests.support import calls, slow, tiny
 from tests.support.drafters import Oracle
 
 aten = torch.ops.aten
@@ -56,10 +56,13 @@ class HostReads(TorchDispatchMode):
 )
 def test_host_reads_per_step(family, methods, per_step, runtime, monkeypatch):
     monkeypatch.setenv("MMDECODE_KERNEL", "plain")
-    asking = InputProcessor(tiny.vlm(family), methods, temperature=0.8, top_p=0.9, max_new_tokens=20, runtime=runtime)
-    asking.engine.search.eager = True  # as on an accelerator
-    passes = asking.engine.passes([asking.ask(*question, seed) for seed, question in enumerate(tiny.QUESTIONS)])
+    asking = calls.call(tiny.vlm(family), methods, temperature=0.8, top_p=0.9, max_new_tokens=20, runtime=runtime)
+    requests = [asking.ask(*question, seed) for seed, question in enumerate(tiny.QUESTIONS)]
+    asking.engine.intake.methods_for(requests[0]).search.eager = True  # as on an accelerator
+    passes = asking.engine.steps(requests)
     next(passes)
+    while asking.engine.scheduler.prefilling():
+        next(passes)
     with HostReads(monkeypatch) as reads:
         steps = sum(1 for _ in passes)
     assert steps > 5 and reads.count == per_step * steps
@@ -85,26 +88,30 @@ def test_passes_on_the_meta_device(family, runtime):
     model, _ = tiny.build(family)
     adapter = adapt(model.to("meta"))
     with torch.no_grad(), OneDevice() as mode:
-        engine = Engine(adapter, [mm.VCD()], runtime=runtime)
+        runner = make_runner(adapter, runtime)
         assert not mode.operators  # no weight was copied, or even read
         assert not any(layer in tuned._packs for layer in adapter.decoder.layers)
 
-        # The loop by hand, since a meta tensor has no token to read back.
-        requests = [Request(Prompt(tuple(range(20, 30 + n))), 40, sample=True) for n in (0, 5)]
-        rows, cache = engine._admit(iter(requests), 2), Cache()
-        engine._prefill(rows)
-        engine._store(rows, cache)
-        for row, guesses in zip(rows, (3, 1), strict=True):
-            row.tokens.append(21)
+        # The runner alone, since a meta tensor has no token to read back. The third prompt gets a pool of its own.
+        embedded = [partial(adapter.prefix, Prompt(tuple(20 + n % 9 for n in range(size)))) for size in (10, 15, 200)]
+        prompts = [PromptState(embed, adapter.depth, runner) for embed in embedded]
+        items = [PrefillItem(runner.create(), prompt, len(prompt.prefix), room=40) for prompt in prompts]
+        runner.prefill(items)
+        trees = [Tree() for _ in items]
+        for tree, guesses in zip(trees, (3, 1, 2), strict=True):
             for token in range(guesses):
-                row.tree.add(row.tree.add(TRUNK, 21), 30 + token)
-        scores = engine._step(rows, cache)
-        picks = [Pick(row, node) for row in rows for node in range(len(row.tree))]
-        assert engine.search.choose(picks, scores.guided(picks)[1]).is_meta
-        rows[0].settle([0, 2])
-        cache.update()
+                tree.grow([21, 30 + token])
+        logits = runner.decode(
+            [DecodeItem.of(item.seq, tree) for item, tree in zip(items, trees, strict=True)]
+        ).output.logits
+        scores = mm.contrast(logits, logits, logits.flip(0), 1.0, 0.1) + noise.gumbel(
+            range(9), logits.shape[1], logits.device
+        )
+        assert flag_invalid(scores.argmax(-1), scores).is_meta
+        runner.keep(items[0].seq, [0, 2], settle=2)
+        runner.free(runner.fork(items[0].seq, 12))
         assert noise.normal([1], (3, 40, 40), adapter.device).is_meta
-    assert [stage.store.shape[2:5] for stage in cache.stages] == [(4, 2, 80)]  # 15 + 40 tokens and room for a draft
+    assert [pool.store.shape[2:5] for pool in runner.cache.pools] == [(2, 2, 48), (1, 2, 240)]
 
 
 def test_the_cache_grows_with_the_output():

@@ -59,9 +59,10 @@ def test_hooks_and_patches_that_cannot_run_are_reported():
         mm.generate(model, **batch, max_new_tokens=2)
     layer = model.model.language_model.layers[0]
     original = layer.forward
-    layer.forward = lambda *arguments, **options: original(*arguments, **options)
+    layer.forward = lambda *arguments, **options: 2 * original(*arguments, **options)
+    run(model, processor, "generic")
     with pytest.raises(mm.MMDecodeError, match="replaced `forward`"):
-        mm.generate(model, **batch, max_new_tokens=2)
+        mm.generate(model, **batch, max_new_tokens=2, runtime="portable")
 
 
 def test_device_map_with_layers_offloaded_to_disk(tiny_folder, tmp_path):

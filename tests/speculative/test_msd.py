@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from torch.nn import functional as F
 
 import mmdecode as mm
-from mmdecode.core.method import Guess
+from mmdecode.core.drafts import Guess
 from mmdecode.speculative import msd
 from mmdecode.speculative.checkpoint import Checkpoint
 from mmdecode.speculative.network import Network, Shape

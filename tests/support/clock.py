@@ -1,18 +1,15 @@
-from types import SimpleNamespace
-
-from mmdecode.engine.engine import Engine
-from mmdecode.search import draft_budget as drafts
+from mmdecode.runner.layers import LayerRunner
+from mmdecode.search.draft_budget import DraftBudget
 
 
 def simulated_clock(monkeypatch, per_node):
     """Make tree sizing see a pass cost 1, and each further node `per_node`. Returns a list that holds the time."""
-    clock, step = [0.0], Engine._step
+    clock, decode = [0.0], LayerRunner.decode
 
-    def timed(engine, rows, cache):
-        scores = step(engine, rows, cache)
-        clock[0] += 1 + per_node * (len(rows[0].tree) - 1)
-        return scores
+    def timed(runner, items, taps=()):
+        clock[0] += 1 + per_node * (len(items[0].inputs) - 1)
+        return decode(runner, items, taps)
 
-    monkeypatch.setattr(Engine, "_step", timed)
-    monkeypatch.setattr(drafts, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(LayerRunner, "decode", timed)
+    monkeypatch.setattr(DraftBudget, "clock", lambda: clock[0])
     return clock

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
-from mmdecode.core.method import Drafter, Guess, Proposer
+from mmdecode.core.drafts import Guess, Proposer
+from mmdecode.core.method import Drafter
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from mmdecode.compat import user_hooks
 from mmdecode.runner.kernels.linears import PLAIN, Linear, best_kernel, fuse
-from mmdecode.runner.stack import user_hooks
 
 
 def kernel_for(modules: Sequence[Any]) -> str:

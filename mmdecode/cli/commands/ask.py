@@ -19,7 +19,7 @@ def command(
     prompt: Annotated[str | None, Option("--prompt", "-p", metavar="TEXT", help=f"Default: {DEFAULT_PROMPT}")] = None,
     model: flags.Model = DEFAULT_MODEL,
     method: flags.Method = None,
-    draft: flags.Draft = True,
+    draft: flags.Draft = None,
     max_new_tokens: flags.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
     temperature: flags.Temperature = 0.0,
     top_k: flags.TopK = None,
@@ -55,7 +55,8 @@ def command(
     stream = load(model, makes="text", device=device, dtype=dtype).stream(
         opened,
         question,
-        methods=specs.with_drafter(methods, num_beams) if draft else methods,
+        methods=methods,
+        draft="auto" if draft is None else draft,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_k=top_k,

@@ -52,8 +52,11 @@ def command(
     model: flags.Model = DEFAULT_PAINTER,
     method: flags.Method = None,
     draft: Annotated[
-        bool, Option("--draft/--no-draft", help="Draft with jacobi unless a drafter is named. Same picture.")
-    ] = True,
+        bool | None,
+        Option(
+            "--draft/--no-draft", help="Draft with jacobi. Default: in float32 only, where the picture is the same."
+        ),
+    ] = None,
     guidance: Annotated[float | None, Option(metavar="X", help="1 is none. Default: the model's own.")] = None,
     negative_prompt: Annotated[str | None, Option(metavar="TEXT", help="What guidance moves away from.")] = None,
     size: Annotated[str | None, Option(metavar="WxH", help="In pixels, if the model has a choice.")] = None,
@@ -94,18 +97,16 @@ def command(
     from tqdm import tqdm
 
     from mmdecode.api import load, specs
-    from mmdecode.core.method import Drafter
 
     methods = specs.resolve(method)
     painter = load(model, makes="image", device=device, dtype=dtype, **({"vae": vae} if vae else {}))
-    if draft and painter.generator.makes == "image" and not any(isinstance(each, Drafter) for each in methods):
-        methods += specs.resolve("jacobi")
     pictures = painter.draw_each(
         wanted,
         count=count,
         seed=seed,
         progress=True,
         methods=methods,
+        draft="auto" if draft is None else draft,
         guidance=guidance,
         negative_prompt=negative_prompt,
         size=size,

@@ -12,11 +12,12 @@ from mmdecode.utils.terminal import printable
 
 def describe(name: str) -> dict[str, Any]:
     from mmdecode.api import specs
-    from mmdecode.core.method import Drafter, Dropper, Guide, Method
+    from mmdecode.core.method import Drafter, Dropper, Guard, Guide, Intervention, Method
     from mmdecode.image_ar.masked import Filler, Sampler
 
     kind = specs.lookup(name)
-    slots = [slot.__name__.lower() for slot in (Dropper, Guide, Drafter, Filler, Sampler) if issubclass(kind, slot)]
+    bases = (Dropper, Intervention, Guide, Guard, Drafter, Filler, Sampler)
+    slots = [slot.__name__.lower() for slot in bases if issubclass(kind, slot)]
     slots += [hook for hook in ("search", "prepare") if getattr(kind, hook) is not getattr(Method, hook)]
     defaults = {item.name: item.default for item in specs.settings(kind)}
     return {

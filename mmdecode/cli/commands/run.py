@@ -46,9 +46,7 @@ def command(
     cache_mb: Annotated[
         int, Option(min=1, metavar="N", help="Memory for encoded images and cached prompts.")
     ] = Settings.cache_mb,
-    draft: Annotated[
-        bool | None, Option("--draft/--no-draft", help="Draft with ngram. Same output. Default: in float32 only.")
-    ] = None,
+    draft: flags.Draft = None,
     draft_table: Annotated[
         str | None, Option(metavar="FILE", help="Load the ngram table from here, and save it here.")
     ] = None,

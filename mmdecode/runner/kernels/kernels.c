@@ -61,9 +61,16 @@ typedef struct {
     double epsilon, scale;
 } Layer;
 
+/* A token's sequence in the cache. Keys and values are [kv_heads][capacity][head_size]; distances count floats. */
 typedef struct {
-    int64_t tokens, capacity, width, threads;
-    const int64_t *lane, *slot; /* [tokens] where each token's key and value go */
+    float *keys; /* in the step's first layer */
+    int64_t to_layer, to_values, to_head;
+    int64_t entry; /* where the token's own key and value go */
+} Place;
+
+typedef struct {
+    int64_t tokens, width, threads;
+    const Place *places;        /* [tokens] */
     const float *cos, *sin;     /* [tokens][head_size] */
     const float *mask;          /* [tokens][width], additive */
     float *scratch;
@@ -264,8 +271,10 @@ int64_t mm_scratch(const Layer *l, const Step *s) {
     return s->tokens * (l->qkv.inputs + l->qkv.outputs + 2 * l->out.inputs + l->down.inputs) + s->threads * s->width;
 }
 
-/* Updates `hidden` [tokens][size] in place; `keys` and `values` are [lanes][kv_heads][capacity][head_size]. */
-void mm_layer(const Layer *l, const Step *s, float *hidden, float *keys, float *values) {
+INLINE float *keys_of(const Place *p, int64_t layer, int64_t head) { return p->keys + layer * p->to_layer + head * p->to_head; }
+
+/* Updates `hidden` [tokens][size] in place. `layer` counts from the step's first. */
+void mm_layer(const Layer *l, const Step *s, float *hidden, int64_t layer) {
     const int64_t n = s->tokens, size = l->qkv.inputs, d = l->head_size, heads = l->heads, kv = l->kv_heads;
     float *normed = s->scratch, *qkv = normed + n * size, *queries = qkv + n * l->qkv.outputs;
     float *mixed = queries + n * heads * d, *inner = mixed + n * heads * d, *weights = inner + n * l->down.inputs;
@@ -280,9 +289,9 @@ void mm_layer(const Layer *l, const Step *s, float *hidden, float *keys, float *
                 float *x = qkv + t * l->qkv.outputs + h * d, *y = queries + (t * heads + h) * d;
                 const float *norm = h < heads ? l->query_norm : l->key_norm;
                 if (h >= heads) {
-                    const int64_t at = ((s->lane[t] * kv + h - heads) * s->capacity + s->slot[t]) * d;
-                    memcpy(values + at, x + kv * d, d * sizeof(float));
-                    y = keys + at;
+                    const Place *p = s->places + t;
+                    y = keys_of(p, layer, h - heads) + p->entry * d;
+                    memcpy(y + p->to_values, x + kv * d, d * sizeof(float));
                 }
                 if (norm) rms_norm(x, norm, x, d, l->epsilon);
                 rotate(x, s->cos + t * d, s->sin + t * d, y, d);
@@ -292,10 +301,11 @@ void mm_layer(const Layer *l, const Step *s, float *hidden, float *keys, float *
         for (int64_t g = 0; g < kv; g++)
             for (int64_t t = 0; t < n; t++)
                 for (int64_t member = 0; member < heads / kv; member++) {
-                    const int64_t at = (s->lane[t] * kv + g) * s->capacity * d;
+                    const Place *p = s->places + t;
+                    const float *keys = keys_of(p, layer, g);
                     const int64_t head = (t * heads + g * (heads / kv) + member) * d;
-                    attend(queries + head, keys + at, values + at, s->mask + t * s->width,
-                           (s->slot[t] / LANES + 1) * LANES, l->scale,
+                    attend(queries + head, keys, keys + p->to_values, s->mask + t * s->width,
+                           (p->entry / LANES + 1) * LANES, l->scale,
                            weights + omp_get_thread_num() * s->width, mixed + head, d);
                 }
         product(&l->out, mixed, hidden, n, ADD);

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from mmdecode import compat
 from mmdecode.errors import unknown
 from mmdecode.runner.kernels import native
 
@@ -23,8 +24,8 @@ Linear = Callable[[Tensor], Tensor]
 
 
 def _onednn(weight: Tensor, bias: Tensor | None) -> Linear:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
-    return lambda hidden: torch.ops.mkldnn._linear_pointwise(hidden, packed, bias, "none", [], "")
+    packed, linear = compat.onednn_pack(weight), compat.onednn_linear()
+    return lambda hidden: linear(hidden, packed, bias)
 
 
 def _fbgemm(weight: Tensor, bias: Tensor | None) -> Linear:

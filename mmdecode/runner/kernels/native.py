@@ -15,11 +15,14 @@ from collections.abc import Sequence
 from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mmdecode.errors import UnsupportedError
 from mmdecode.runner.decode import AttentionMetadata
 from mmdecode.utils.files import atomic_write, cache_folder
 
@@ -45,8 +48,8 @@ class _Layer(Structure):
 
 class _Step(Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("tokens", "capacity", "width", "threads")),
-        *((name, c_void_p) for name in ("lane", "slot", "cos", "sin", "mask", "scratch")),
+        *((name, c_int64) for name in ("tokens", "width", "threads")),
+        *((name, c_void_p) for name in ("places", "cos", "sin", "mask", "scratch")),
     )
 
 
@@ -71,7 +74,7 @@ def library() -> ctypes.CDLL | None:
     kernels.mm_lanes.restype = kernels.mm_scratch.restype = kernels.mm_attention_scratch.restype = c_int64
     kernels.mm_linear.argtypes = [POINTER(_Matrix), c_void_p, c_void_p, c_int64, c_int64, c_int64]
     kernels.mm_scratch.argtypes = [POINTER(_Layer), POINTER(_Step)]
-    kernels.mm_layer.argtypes = [POINTER(_Layer), POINTER(_Step), c_void_p, c_void_p, c_void_p]
+    kernels.mm_layer.argtypes = [POINTER(_Layer), POINTER(_Step), c_void_p, c_int64]
     kernels.mm_attention_scratch.argtypes = [c_int64, c_int64]
     kernels.mm_attention.argtypes = [*[c_void_p] * 4, *[c_int64] * 4, c_double, c_void_p, c_int64]
     kernels.mm_gelu.argtypes = [c_void_p, c_void_p, c_int64, c_int64]
@@ -155,20 +158,37 @@ class FusedLayer:
         self._held = (matrices, [None if norm is None else norm.detach().contiguous() for norm in norms])
         self._struct = _Layer(*(m.struct for m in matrices), *map(_address, self._held[1]), *shape, epsilon, scale)
 
-    def __call__(self, layer: int, hidden: Tensor, view: AttentionMetadata) -> Tensor:
+    def __call__(self, layer: int, hidden: Tensor, metadata: AttentionMetadata) -> Tensor:
         hidden = hidden.contiguous()
-        if view.native is None:
-            assert view.rotary is not None
-            held = [part.contiguous() for part in (view.lane, view.slot, *view.rotary, view.mask)]
-            sizes = (len(hidden), view.store.shape[4], view.mask.shape[1], torch.get_num_threads())
-            step = _Step(*sizes, *map(_address, held))
-            held.append(hidden.new_empty(self._kernels.mm_scratch(self._struct, step)))
-            step.scratch = held[-1].data_ptr()
-            view.native = (step, view.store.data_ptr(), view.store.stride(1) * 4, held)
-        step, store, half, _ = view.native
-        keys = store + 2 * half * (layer - view.first_layer)
-        self._kernels.mm_layer(self._struct, step, hidden.data_ptr(), keys, keys + half)
+        if metadata.native is None:
+            metadata.native = self._describe(hidden, metadata)
+        step, _ = metadata.native
+        self._kernels.mm_layer(self._struct, step, hidden.data_ptr(), layer - metadata.group.layers.start)
         return hidden
+
+    def _describe(self, hidden: Tensor, metadata: AttentionMetadata) -> tuple[_Step, list[Any]]:
+        """A pass in the kernel's terms, and the arrays that this points into."""
+        assert metadata.rotary is not None
+        group = metadata.group
+        tables = [part.contiguous() for part in (*metadata.rotary, metadata.mask)]
+        # The kernel cannot check what it is handed, and would write past the end of a narrower type.
+        if any(part.dtype != torch.float32 or not part.is_cpu for part in (hidden, *tables)):
+            raise UnsupportedError("The decoder's input is not float32 like its layers. Use runtime='portable'.")
+        lanes = np.array(
+            [_lane(slot.pool.store, slot.lane, group.layers.start - slot.pool.layers.start) for slot in group.slots]
+        )
+        places = np.ascontiguousarray(np.column_stack([lanes[metadata.packing.item], group.entries]), np.int64)
+        sizes = (len(hidden), metadata.mask.shape[1], torch.get_num_threads())
+        step = _Step(*sizes, places.ctypes.data, *map(_address, tables))
+        scratch = hidden.new_empty(self._kernels.mm_scratch(self._struct, step))
+        step.scratch = scratch.data_ptr()
+        return step, [places, *tables, scratch]
+
+
+def _lane(store: Tensor, lane: int, layer: int) -> tuple[int, int, int, int]:
+    """The address of a lane's keys in a layer, and the floats to the next layer, to its values and to the next head."""
+    to_layer, to_values, to_lane, to_head, _, _ = store.stride()
+    return store.data_ptr() + store.itemsize * (layer * to_layer + lane * to_lane), to_layer, to_values, to_head
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

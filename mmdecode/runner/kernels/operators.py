@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from mmdecode import compat
 from mmdecode.runner.kernels import native
 from mmdecode.runner.kernels.linears import PLAIN, best_kernel, works
 
@@ -40,8 +41,7 @@ def _ordinary(value: Any) -> bool:
 def _linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     if not _ordinary(weight) or weight.numel() < 2**16 or best_kernel() == PLAIN or not works("onednn"):
         return None
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(hidden.contiguous(), weight, bias, "none", [], "")
-    return output
+    return compat.onednn_linear()(hidden.contiguous(), weight, bias)
 
 
 def _attention(*parts: Tensor, scale: float | None = None, **options: Any) -> Tensor | None:

@@ -1,0 +1,61 @@
+"""An engine with one set of methods and options, for the length of one call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.api.drafting import check_draft, default_drafter
+from mmdecode.api.inputs import InputProcessor
+from mmdecode.api.specs import Methods
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.method import Method
+from mmdecode.core.outputs import RequestOutput
+from mmdecode.core.request import Request
+from mmdecode.engine.config import EngineConfig
+from mmdecode.engine.engine import Engine
+from mmdecode.errors import require
+
+# For an engine that ends with its call: any error is the call's, and no later question will repeat an answer.
+ONE_CALL = EngineConfig(cache_answers=False, isolate_errors=False, detokenize=False)
+
+
+def one_call(methods: Sequence[Method], several: bool, base: EngineConfig = ONE_CALL) -> EngineConfig:
+    """With a single request, nothing is shared unless a method comes back to the image."""
+    if several or any(method.rereads for method in methods):
+        return base
+    return replace(base, encoder_cache_bytes=0, prefix_cache_bytes=0)
+
+
+class Call(InputProcessor):
+    """Takes the options of `VLM.ask`. `config` has the engine's other settings."""
+
+    def __init__(
+        self,
+        adapter: VisionAdapter,
+        several: bool = True,
+        config: EngineConfig = ONE_CALL,
+        /,
+        *,
+        methods: Methods = None,
+        draft: bool | str = False,
+        batch_size: int = 8,
+        memory: EncoderCache | None = None,
+        runtime: str = "auto",
+        compile: bool = False,
+        **options: Any,
+    ) -> None:
+        require(isinstance(batch_size, int) and batch_size > 0, "batch_size must be 1 or more.")
+        check_draft(draft)
+        super().__init__(adapter, methods, several, **options)
+        config = replace(
+            one_call(self.methods, several, config), max_requests=batch_size, runtime=runtime, compile=compile
+        )
+        self.engine = Engine(adapter, config, memory=memory)
+        self.methods += default_drafter(self.engine, self.methods, self.pattern.params.num_beams, draft)
+        self.engine.check(replace(self.pattern, methods=self.methods))
+
+    def run(self, requests: Iterable[Request]) -> Iterator[RequestOutput]:
+        return self.engine.run(requests)

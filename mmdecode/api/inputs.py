@@ -1,0 +1,122 @@
+"""From images, text and keywords to the engine's requests, and from its outputs to answers."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.api.answer import Answer
+from mmdecode.api.explain import TokenRecorder, explain, walks
+from mmdecode.api.foreign import own_copies
+from mmdecode.api.messages import Images, Question, conversation
+from mmdecode.api.setup import HFGenerationSetup
+from mmdecode.api.specs import Methods, resolve
+from mmdecode.core.outputs import RequestOutput
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import Request
+from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS
+from mmdecode.dropping.picture import draw_kept
+from mmdecode.engine.methods import check_methods
+from mmdecode.engine.tasks import check_length
+from mmdecode.errors import MMDecodeError, require
+
+
+def check_max_side(max_side: object) -> None:
+    require(max_side is None or (isinstance(max_side, int) and max_side > 0), "max_side must be 1 pixel or more.")
+
+
+class InputProcessor:
+    """One set of methods and options on one model, checked once and then used for any number of questions.
+
+    With `several`, each request gets its own copy of the caller's logits processors and stopping criteria.
+    """
+
+    def __init__(
+        self,
+        adapter: VisionAdapter,
+        methods: Methods = None,
+        several: bool = True,
+        /,
+        *,
+        max_side: int | None = None,
+        system: str | None = None,
+        explain: bool = False,
+        show_kept: bool = False,
+        **options: Any,
+    ) -> None:
+        check_max_side(max_side)
+        self.adapter = adapter
+        self.methods = resolve(methods)
+        self.several = several
+        self.max_side = max_side
+        self.system = system
+        self.explain = explain
+        self.show_kept = show_kept
+        self.options = _generation_options(options)
+        self.pattern = self._build(Prompt((0,)))  # a request with all but its prompt and seed
+        check_methods(self.methods, adapter)
+
+    def prompt(self, images: Images, question: Question) -> Prompt:
+        prompt = self.adapter.chat(*conversation(images, question, self.system), self.max_side)
+        check_length(self.adapter, prompt)
+        return prompt
+
+    def request(self, prompt: Prompt, seed: int, **fields: Any) -> Request:
+        """`fields` are those of `Request`."""
+        # Processors that read no prompt serve every request, and are then applied to all of them at once.
+        reusable = self.pattern.rules.shareable and "max_length" not in self.options
+        request = self.pattern if reusable else self._build(prompt)
+        fields.setdefault("created", time.perf_counter())
+        request = replace(
+            request, prompt=prompt, params=replace(request.params, seed=seed), methods=self.methods, **fields
+        )
+        if self.explain and request.annotate is None:
+            return replace(
+                request, annotate=TokenRecorder(request, walks=walks(self.methods, request.params.num_beams))
+            )
+        return request
+
+    def ask(self, images: Images, question: Question, seed: int, **fields: Any) -> Request:
+        """A request whose clock includes reading and preparing its images."""
+        created = time.perf_counter()
+        return self.request(self.prompt(images, question), seed, created=created, **fields)
+
+    def answer(self, output: RequestOutput) -> Answer:
+        row, explanation = output.row, None
+        if isinstance(row.request.annotate, TokenRecorder):
+            explanation = explain(row.tokens, row.notes, self.adapter.text)
+            row.stats.counts["overridden"] = sum(token.overridden for token in explanation)
+        kept = draw_kept(row) if self.show_kept else None
+        return Answer(output.text, row.tokens, row.stats, row.request.seed, explanation, kept)
+
+    def _build(self, prompt: Prompt) -> Request:
+        ids = torch.tensor([prompt.ids], device=self.adapter.device)
+        options = own_copies(self.options) if self.several else self.options
+        setup = HFGenerationSetup.make(self.adapter, ids, torch.ones_like(ids), self.methods, options)
+        (request,) = setup.requests([prompt], [0], self.methods)
+        return request
+
+
+def _generation_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Greedy unless a temperature is given, and then with no cut-off that the caller did not ask for."""
+    options = {name: value for name, value in given.items() if value is not None}
+    for name in ("num_return_sequences", "return_dict_in_generate", "output_scores", "output_logits"):
+        require(name not in options, f"{name} is an option of mm.generate. For several answers, use ask_many.")
+    temperature = options.pop("temperature", 1.0 if options.get("do_sample") else 0.0)
+    require(isinstance(temperature, int | float) and 0 <= temperature < torch.inf, "temperature must be 0 or more.")
+    options["do_sample"] = bool(temperature and options.get("do_sample", True))
+    if options["do_sample"]:
+        options = {"temperature": float(temperature), "top_k": 0, "top_p": 1.0, **options}
+    else:
+        for name in options.keys() & {"top_k", "top_p", "min_p"}:
+            raise MMDecodeError(f"{name} only affects sampling. Give a temperature above 0, or leave it out.")
+    if "repetition_penalty" in options:
+        options["repetition_penalty"] = float(options["repetition_penalty"])
+    if "max_length" not in options:
+        options.setdefault("max_new_tokens", DEFAULT_MAX_NEW_TOKENS)
+    return options

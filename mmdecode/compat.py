@@ -1,0 +1,204 @@
+"""Every private name of transformers, torch, accelerate and Ray that mmdecode relies on.
+
+Imports are late, since the command line loads this module before it needs any of them.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial, update_wrapper
+from types import MethodType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+M = TypeVar("M", bound="nn.Module")
+
+# transformers
+
+CACHE_KEYWORD = "cache"  # of a model's forward pass, and of what `generate` hands to a custom loop
+
+
+def pad_token(generation_config: Any) -> int | None:
+    """As `generate` has resolved it."""
+    token = generation_config._pad_token_tensor
+    return None if token is None else int(token)
+
+
+def first_end_token(generation_config: Any) -> int | None:
+    tokens = generation_config._eos_token_tensor
+    return None if tokens is None else int(tokens[0])
+
+
+def is_callers_cache(cache: Any) -> bool:
+    """Whether `generate` was given this cache, and did not make it."""
+    return bool(getattr(cache, "_is_user_defined", False))
+
+
+def are_default_positions(model: Any, ids: Tensor, arguments: Mapping[str, Any], positions: Tensor) -> bool:
+    """Whether `generate` would have made these itself. A custom loop is not told whose they are."""
+    default = model._prepare_position_ids_for_generation(ids, {"attention_mask": arguments.get("attention_mask")})
+    alike = (default.ndim, default.shape[-1]) == (positions.ndim, positions.shape[-1])
+    return alike and bool((default.to(positions.device) == positions).all())
+
+
+def install_capturing_hooks(model: nn.Module) -> None:
+    from transformers.utils.output_capturing import maybe_install_capturing_hooks
+
+    maybe_install_capturing_hooks(model)
+
+
+def attention_implementation(config: Any) -> str:
+    return str(config._attn_implementation)
+
+
+class AttentionConfig:
+    """A config that names another attention function, and is otherwise the one given."""
+
+    def __init__(self, config: Any, implementation: str) -> None:
+        self._config = config
+        self._attn_implementation = implementation
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+
+def prepare_generation(model: Any, ids: Tensor, mask: Tensor | None, options: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The ids, mask, logits processors, stopping criteria and config with which `generate` would enter its loop.
+
+    transformers builds those only on the way there, so this is a custom loop that returns its arguments.
+    """
+    import torch
+    from transformers import GenerationMixin
+
+    def capture(
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **rest: Any,
+    ) -> tuple[Any, ...]:
+        return input_ids, rest.get("attention_mask"), logits_processor, stopping_criteria, generation_config
+
+    # Given positions keep Qwen from storing its own on the model.
+    inputs = {"attention_mask": mask, "position_ids": torch.zeros_like(ids)}
+    prepared: tuple[Any, ...] = GenerationMixin.generate(model, ids, custom_generate=capture, **inputs, **options)
+    return prepared
+
+
+# torch
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
+def user_hooks(module: nn.Module) -> bool:
+    """Whether forward hooks are set, besides those that transformers leaves behind to capture outputs."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def keyword_pre_hooks(module: nn.Module) -> bool:
+    """Whether a hook can rewrite the keyword arguments, such as the attention mask."""
+    return bool(module._forward_pre_hooks_with_kwargs)
+
+
+def global_hooks() -> bool:
+    from torch.nn.modules import module
+
+    return bool(module._global_forward_hooks or module._global_forward_pre_hooks)
+
+
+def named_children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Unlike torch's own, with empty places and with a child that has two names."""
+    return dict(module._modules)
+
+
+def twin(
+    module: M,
+    children: Mapping[str, nn.Module | None] | None = None,
+    own_buffers: bool = False,
+    replace_hook: Callable[[Any], Any] = lambda hook: hook,
+) -> M:
+    """A shallow copy that shares the weights. It runs the original's hooks, and they see the original."""
+    copied = copy.copy(module)
+    for name, value in vars(module).items():
+        # accelerate and peft replace `forward` on the instance with callables bound to it.
+        if isinstance(value, MethodType) and value.__self__ is module:
+            vars(copied)[name] = MethodType(value.__func__, copied)
+        elif isinstance(value, partial) and value.args[:1] and value.args[0] is module:
+            vars(copied)[name] = update_wrapper(partial(value.func, copied, *value.args[1:], **value.keywords), value)
+    for name in ("_forward_hooks", "_forward_pre_hooks"):
+        hooks = vars(module)[name].items()
+        vars(copied)[name] = OrderedDict(
+            (key, partial(_on_original, replace_hook(hook), module)) for key, hook in hooks
+        )
+    if children is not None:
+        copied._modules = dict(children)
+    if own_buffers:
+        copied._buffers = {name: None if value is None else value.clone() for name, value in module._buffers.items()}
+    return copied
+
+
+def _on_original(hook: Callable[..., Any], original: nn.Module, copied: nn.Module, *arguments: Any) -> Any:
+    return hook(original, *arguments)
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    import torch
+
+    torch._dynamo.mark_static_address(tensor)
+
+
+def recompile_limit(graphs: int) -> AbstractContextManager[Any]:
+    import torch
+
+    return torch._dynamo.config.patch(recompile_limit=graphs)
+
+
+def onednn_pack(weight: Tensor) -> Tensor:
+    import torch
+
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 8)
+
+
+def onednn_linear() -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    import torch
+
+    operator = torch.ops.mkldnn._linear_pointwise
+    return lambda hidden, weight, bias: operator(hidden, weight, bias, "none", [], "")
+
+
+def cpu_has_bfloat16() -> bool:
+    import torch
+
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+# accelerate
+
+
+def execution_device(module: nn.Module) -> torch.device | str | int | None:
+    return getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+
+
+def instance_forward(module: nn.Module) -> Any:
+    """The `forward` that was set on this very module, if one was. accelerate's wrapper around it is looked through."""
+    return vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
+
+
+def reset_process_state(state: Any) -> None:
+    type(state)._reset_state()
+
+
+# Ray
+
+RAY_CLUSTER_SWITCH = "ray._private.ray_constants.ENABLE_RAY_CLUSTER"
+RAY_API_SERVER = "ray._private.node.Node.start_api_server"

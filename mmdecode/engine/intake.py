@@ -1,0 +1,87 @@
+"""Checking a request, and filling in what it left open."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import replace
+
+from mmdecode.core.context import MethodContext
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.model import Adapter
+from mmdecode.core.noise import row_seeds
+from mmdecode.core.params import SamplingParams
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import Request, RequestId
+from mmdecode.engine.config import EngineConfig
+from mmdecode.engine.detokenizer import StrippedText
+from mmdecode.engine.methods import MethodGroup, beam_width
+from mmdecode.engine.state import SequenceGroup
+from mmdecode.engine.tasks import check_length
+from mmdecode.errors import UnsupportedError, require
+from mmdecode.runner.interface import ModelRunner
+from mmdecode.search.processors import processors_for
+
+_METHOD_SETS = 64  # that are remembered, with what their drafters have learnt
+
+
+class Intake:
+    def __init__(
+        self, adapter: Adapter, runner: ModelRunner, config: EngineConfig, memory: EncoderCache | None
+    ) -> None:
+        self.adapter = adapter
+        self.runner = runner
+        self.config = config
+        self.memory = memory
+        self._method_groups: OrderedDict[Hashable, MethodGroup] = OrderedDict()
+
+    def accept(self, id: RequestId, request: Request, depth: int) -> SequenceGroup:
+        require(isinstance(request, Request), "The engine takes an mm.Request. vlm.request(image, text) makes one.")
+        require(
+            isinstance(request.prompt, Prompt) and request.prompt.ids,
+            "A request needs a prompt that has tokens. vlm.prompt(image, text) makes one.",
+        )
+        require(isinstance(request.params, SamplingParams), "A request's params must be an mm.SamplingParams.")
+        require(isinstance(request.methods, list | tuple), "A request's methods must be a list of method objects.")
+        check_length(self.adapter, request.prompt)
+        request = self._completed(request, depth)
+        methods = self.methods_for(request)
+        if methods.guards and request.rules.lockstep:
+            raise UnsupportedError(
+                f"{methods.guards[0].name} takes tokens back, which your own logits processors and stopping criteria, "
+                "and output_scores, cannot follow. Leave one of them out."
+            )
+        text = StrippedText(self.adapter.detokenize) if self.config.detokenize and not depth else None
+        return SequenceGroup(id, request, methods, depth, text)
+
+    def methods_for(self, request: Request, shared: bool = True) -> MethodGroup:
+        """The checked set of a request's methods. Requests with the very same objects and beams share it."""
+        key = (*map(id, request.methods), request.params.beams)
+        if shared and key in self._method_groups:
+            self._method_groups.move_to_end(key)
+            return self._method_groups[key]
+        context = MethodContext(
+            self.adapter,
+            self.runner.runtime,
+            self.memory,
+            tuple(request.methods),
+            request.params.beams,
+            batch_size=self.config.max_requests,
+            isolates=self.config.isolate_errors,
+        )
+        group = MethodGroup(context, self.runner)
+        if shared:
+            self._method_groups[key] = group
+            if len(self._method_groups) > _METHOD_SETS:
+                self._method_groups.popitem(last=False)
+        return group
+
+    def _completed(self, request: Request, depth: int) -> Request:
+        params = request.params
+        # A side request must not make its parent depend on torch's generator.
+        seed = 0 if params.seed is None and depth else row_seeds(params.seed, 1)[0]
+        ends = self.adapter.default_end_tokens() if params.end_tokens is None else params.end_tokens
+        beams = beam_width(request.methods, params.num_beams if params.num_beams > 1 else None) or 1
+        params = replace(params, seed=seed, end_tokens=ends, num_beams=beams)
+        processors = request.processors or processors_for(params, request.prompt, self.adapter)
+        return replace(request, params=params, processors=processors)

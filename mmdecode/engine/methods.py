@@ -1,0 +1,131 @@
+"""A set of methods, checked and sorted into their slots. Requests that share one are guided and searched together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from inspect import ismethod
+
+from mmdecode.core.context import MethodContext
+from mmdecode.core.method import Drafter, Dropper, Guard, Guide, Intervention, Method, Search
+from mmdecode.core.model import Adapter, Feature
+from mmdecode.core.state import RequestState
+from mmdecode.errors import MMDecodeError, UnsupportedError, require
+from mmdecode.runner.interface import ModelRunner
+from mmdecode.search.beam import BeamSearch
+from mmdecode.search.sampler import TreeSampler
+
+
+def check_methods(methods: Sequence[object], adapter: Adapter) -> list[Method]:
+    """What can be refused before there is a runner."""
+    checked = []
+    for method in methods:
+        if not isinstance(method, Method):
+            raise MMDecodeError(
+                f"A request's methods are objects such as mm.VCD(), not {method!r}. vlm.request also takes specs."
+            )
+        method.check(adapter)
+        checked.append(method)
+    _at_most_one([method for method in checked if isinstance(method, Dropper)], "each set the budget of visual tokens")
+    return checked
+
+
+def beam_width(methods: Sequence[object], asked: int | None) -> int | None:
+    """The width that the caller or a method asks for."""
+    for method in methods:
+        if isinstance(method, Method) and method.beam_width is not None:
+            require(
+                asked in (None, method.beam_width),
+                f"{method.name} searches with {method.beam_width} beams, but num_beams is {asked}. "
+                "Leave num_beams out, and set the width on the method.",
+            )
+            return method.beam_width
+    return asked
+
+
+def needs(method: Method) -> set[Feature]:
+    """Those of every slot that it fills."""
+    return {
+        feature
+        for kind in type(method).__mro__
+        for feature in vars(kind).get("needs") or ()
+        if isinstance(feature, Feature)
+    }
+
+
+class MethodGroup:
+    def __init__(self, context: MethodContext, runner: ModelRunner) -> None:
+        self.methods = check_methods(context.methods, context.adapter)
+        for method in self.methods:
+            _check_support(method.name, needs(method), runner)
+        self.guides = [method for method in self.methods if isinstance(method, Guide)]
+        self.droppers = [method for method in self.methods if isinstance(method, Dropper)]
+        self.guards = [method for method in self.methods if isinstance(method, Guard)]
+
+        depth = context.adapter.depth
+        self.interventions = [
+            (method, _edited_layers(method, depth)) for method in self.methods if isinstance(method, Intervention)
+        ]
+        self.taps = frozenset(layer for method in self.methods for layer in method.taps(depth))
+        self.prompt_taps = frozenset(layer for method in self.methods for layer in method.prompt_taps(depth))
+        self.context = replace(
+            context, guides=self.guides, droppers=self.droppers, taps=self.taps, prompt_taps=self.prompt_taps
+        )
+        self.search = self._search(runner)
+        object.__setattr__(self.context, "search", self.search)  # it could be made only from the context
+        self.proposers = self.search.drafts.proposers if isinstance(self.search, TreeSampler) else []
+
+    def rewind(self, row: RequestState, length: int) -> None:
+        for hook in self._hooks("rewind"):
+            hook(row, length)
+
+    def release(self, row: RequestState) -> None:
+        for hook in self._hooks("release"):
+            with row.catching():
+                hook(row)
+
+    def _hooks(self, name: str) -> list[Callable[..., None]]:
+        """A drafter may be its own proposer, and is then told once. A setting of that name is no hook."""
+        listeners = {id(own): own for own in (*self.methods, *self.proposers)}
+        return [getattr(own, name) for own in listeners.values() if ismethod(getattr(own, name))]
+
+    def _search(self, runner: ModelRunner) -> Search:
+        context, width = self.context, self.context.beams.width
+        offers = [(method, search) for method in self.methods if (search := method.search(context))]
+        _at_most_one([method for method, _ in offers], "each replace the search")
+        if offers:
+            owner, search = offers[0][0].name, offers[0][1]
+        else:
+            owner, search = "beam search", BeamSearch(context.beams) if width > 1 else TreeSampler(context)
+        _check_support(owner, {Feature.ATTENTION} if search.watches else set(), runner)
+
+        if width > 1 or not isinstance(search, TreeSampler):
+            rival = "beam search" if width > 1 else owner
+            if walker := next((method for method in self.methods if isinstance(method, Drafter | Guard)), None):
+                verb = "drafts" if isinstance(walker, Drafter) else "checks text"
+                raise UnsupportedError(
+                    f"{walker.name} {verb} for greedy decoding and sampling, not for {rival}. Leave one of them out."
+                )
+        return search
+
+
+def _edited_layers(method: Intervention, depth: int) -> frozenset[int]:
+    layers = frozenset(method.layers(depth))
+    require(
+        layers <= set(range(depth)), f"{method.name} names a layer outside this model's, which are 0 to {depth - 1}."
+    )
+    return layers
+
+
+def _check_support(name: str, features: set[Feature], runner: ModelRunner) -> None:
+    if missing := sorted(feature.value for feature in features - runner.supports):
+        raise UnsupportedError(
+            f"{name} needs a runner that {missing[0]}. This model runs on the generic one, because {runner.reason}. "
+            "Guides, guards and beam search work there. If a hook or patch of yours is the cause, write it as an "
+            "mm.Intervention, which combines with everything."
+        )
+
+
+def _at_most_one(methods: Sequence[Method], reason: str) -> None:
+    if len(methods) > 1:
+        raise UnsupportedError(f"{methods[0].name} and {methods[1].name} {reason}. Use one of them.")

@@ -1,0 +1,165 @@
+"""Finding a sequence, running or finished, whose keys and values a new prompt can start from.
+
+A token is labelled by what the decoder is given for it: a checksum of its embedding, and its position. So whatever
+made that embedding (an image, a distortion, a dropper), only truly equal input is ever shared. Chained hashes of
+blocks of labels find the candidates, and the labels then say exactly how far one matches.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mmdecode.core.host import send
+from mmdecode.core.prompt import EmbeddedPrompt
+from mmdecode.runner.interface import ModelRunner, SeqId
+from mmdecode.runner.masks import block_around
+
+BLOCK = 16  # tokens per hash, and the fewest that are worth sharing
+_CHECKSUM_ROWS = 512  # at a time
+
+Labels = NDArray[np.int64]  # [T, columns]: the two-way block, the checksum, then the positions
+
+
+@lru_cache(maxsize=8)
+def _factors(size: int, device: torch.device) -> Tensor:
+    return send(np.random.default_rng(size).integers(-(2**63), 2**63, size) | 1, device)
+
+
+def _checksums(values: Tensor) -> Tensor:
+    """[T] from the bits of `values` [T, ...], worked out on their device. Zeros give 0."""
+    words = values.flatten(1).contiguous().view(torch.int16)
+    factors = _factors(words.shape[1], words.device)
+    return torch.cat([(rows * factors).sum(1) for rows in words.split(_CHECKSUM_ROWS)])
+
+
+def label(prompt: EmbeddedPrompt) -> Labels:
+    checksums = _checksums(prompt.embeds)
+    if prompt.additions is not None:
+        checksums = checksums + 3 * _checksums(prompt.additions)
+    return torch.column_stack([prompt.layout.blocks, checksums.cpu(), prompt.layout.positions]).numpy()
+
+
+def _block_hashes(labels: Labels, salt: int) -> Iterator[bytes]:
+    chain = repr((salt, labels.shape[1])).encode()
+    for stop in range(BLOCK, len(labels) + 1, BLOCK):
+        chain = hashlib.blake2b(chain + labels[stop - BLOCK : stop].tobytes(), digest_size=16).digest()
+        yield chain
+
+
+@dataclass(eq=False)
+class CachedPrefix:
+    labels: Labels
+    salt: int  # whatever else its keys depend on
+    shareable: int  # tokens that no intervention has touched
+    taps: Collection[int]  # layers whose states it holds
+    tapped: int  # for this many tokens
+    seq: SeqId = -1
+    computed: int = 0  # tokens so far
+    repeated: int = 0  # tokens that another prompt has had too, or is likely to: those up to the last image
+    nbytes: int = 0  # once it is the cache's own
+    hashes: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.hashes = list(_block_hashes(self.labels[: self.shareable], self.salt))
+
+    def offers(self, other: CachedPrefix, most: int) -> int:
+        """How many of the other's first `most` tokens this one has, or will have."""
+        if not set(other.taps) <= set(self.taps):
+            return 0
+        length = min(most, self.shareable, other.shareable, self.tapped if other.taps else most)
+        (differing,) = (self.labels[:length] != other.labels[:length]).any(1).nonzero()
+        length = int(differing[0]) if len(differing) else length
+        return min(block_around(own.labels[:, 0], length)[0] for own in (self, other))
+
+
+class PrefixCache:
+    """Running sequences are only listed. Finished ones are the cache's own, and leave by least recent use."""
+
+    def __init__(self, runner: ModelRunner, limit: int, entries: int) -> None:
+        self.runner = runner
+        self.limit = limit
+        self.entries = entries
+        self.nbytes = 0
+        self._by_hash: defaultdict[bytes, dict[CachedPrefix, None]] = defaultdict(dict)
+        self._kept: dict[CachedPrefix, None] = {}
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def start(self, new: CachedPrefix) -> bool:
+        """Give a prompt its sequence, forked from the best match. False if it should wait for that to be computed."""
+        offers = self._offers(new, len(new.labels) - 1)  # the last token is computed for its logits
+        source = max(offers, key=lambda own: min(offers[own], own.computed), default=None)
+        ready = 0 if source is None else min(offers[source], source.computed)
+        if max(offers.values(), default=0) >= ready + BLOCK:
+            return False
+        if source is None or ready < BLOCK:
+            new.seq = self.runner.create()
+        else:
+            new.seq = self.runner.fork(source.seq, ready, capacity=len(new.labels))
+            new.computed = ready
+            new.repeated = max(new.repeated, ready)
+            source.repeated = max(source.repeated, ready)
+            self._touch(source)
+        self._list(new)
+        return True
+
+    def forget(self, prefix: CachedPrefix) -> None:
+        """Take a sequence off the list, before it is freed."""
+        for block in prefix.hashes:
+            self._by_hash[block].pop(prefix, None)
+            if not self._by_hash[block]:
+                del self._by_hash[block]
+
+    def keep(self, prefix: CachedPrefix) -> None:
+        """Copy the shareable tokens of a sequence that is about to be freed, unless they are kept already."""
+        length = prefix.shareable
+        offers = {own: offered for own, offered in self._offers(prefix, length).items() if own in self._kept}
+        if length < BLOCK or length * self.runner.runtime.token_bytes > self.limit or length in offers.values():
+            return
+        prefix.seq = self.runner.fork(prefix.seq, length)
+        prefix.computed = length
+        prefix.nbytes = self.runner.used_bytes(prefix.seq)
+        self.nbytes += prefix.nbytes
+        self._kept[prefix] = None
+        self._list(prefix)
+        for earlier in [own for own, offered in offers.items() if offered == own.shareable]:
+            self._evict(earlier)  # such as the last turn of a conversation
+        while self.nbytes > self.limit or len(self._kept) > self.entries:
+            self._evict(next(iter(self._kept)))
+
+    def clear(self) -> None:
+        for prefix in list(self._kept):
+            self._evict(prefix)
+
+    def _offers(self, new: CachedPrefix, most: int) -> dict[CachedPrefix, int]:
+        """From the candidates that share most blocks, and so one block less than the best match at worst."""
+        offers: dict[CachedPrefix, int] = {}
+        for blocks, block in reversed(list(enumerate(new.hashes, 1))):
+            offers |= {own: own.offers(new, most) for own in self._by_hash.get(block, ()) if own not in offers}
+            if max(offers.values(), default=0) > blocks * BLOCK:
+                break
+        return offers
+
+    def _list(self, prefix: CachedPrefix) -> None:
+        for block in prefix.hashes:
+            self._by_hash[block][prefix] = None
+
+    def _touch(self, prefix: CachedPrefix) -> None:
+        if prefix in self._kept:
+            self._kept[prefix] = self._kept.pop(prefix)
+
+    def _evict(self, prefix: CachedPrefix) -> None:
+        self.forget(prefix)
+        del self._kept[prefix]
+        self.nbytes -= prefix.nbytes
+        self.runner.free(prefix.seq)

@@ -1,0 +1,103 @@
+"""The parts of a request's life in which a method may put side requests: its preparation, and its guards' verdicts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+from mmdecode.core.method import WithSideRequests
+from mmdecode.core.model import Adapter
+from mmdecode.core.outputs import RequestOutput
+from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import Request
+from mmdecode.core.state import Segment
+from mmdecode.engine.executor import Executor
+from mmdecode.engine.hooks import branches_of, edits_for, result_of
+from mmdecode.engine.state import Branch, SequenceGroup, Status
+from mmdecode.errors import MMDecodeError, require
+
+MAX_DEPTH = 4  # of side requests within side requests
+
+Submit = Callable[[Request, int], SequenceGroup]  # adds a request to the engine, at a depth
+
+
+def check_length(adapter: Adapter, prompt: Prompt) -> None:
+    if adapter.context is not None and len(prompt.ids) >= adapter.context:
+        raise MMDecodeError(
+            f"The prompt has {len(prompt.ids):,} tokens, images included, and the model's context holds "
+            f"{adapter.context:,}. Shorten it, or use fewer or smaller images (max_side)."
+        )
+
+
+def prepare(group: SequenceGroup, executor: Executor) -> WithSideRequests[None]:
+    """Let the methods rewrite the prompt and the guides add their branches, then encode them all."""
+    row, methods = group.row, group.methods
+    for method in methods.methods:
+        row.prompt = yield from result_of(method.prepare(row))
+    check_length(executor.adapter, row.prompt)
+
+    row.prefills = [Segment(row, row.prompt, executor.runner)]
+    for guide in methods.guides:
+        sources = yield from branches_of(guide.branches(row))
+        row.branches.append(range(len(row.prefills), len(row.prefills) + len(sources)))
+        row.prefills += [Segment(row, source, executor.runner) for source in sources]
+    group.branches = [
+        Branch(segment.source, segment.embedded, edits_for(row, number, methods.interventions), segment)
+        for number, segment in enumerate(row.prefills)
+    ]
+    executor.embed(group)
+
+
+def start(group: SequenceGroup, executor: Executor) -> None:
+    """After the first prefill: note what it made, and let the guides set up their state."""
+    row, main = group.row, group.row.prefills[0]
+    row.layouts = main.layouts
+    row.computed = main.computed
+    row.stats.prompt_tokens = len(row.prompt.ids)
+    row.stats.visual_tokens_kept = main.visual_tokens_kept
+    row.stats.prompt_cache_bytes = executor.prompt_bytes(group)
+    row.guide_states = [guide.start(row) for guide in group.methods.guides]
+
+
+class SideRequests:
+    """Runs a request's task as far as its next side request, and on from there once that is answered."""
+
+    def __init__(self) -> None:
+        self._shared: dict[Hashable, SequenceGroup] = {}  # those in flight that have a `share_key`
+
+    def advance(self, group: SequenceGroup, submit: Submit) -> None:
+        with group.row.catching():
+            while group.task is not None and all(child.status is Status.FINISHED for child in group.awaited):
+                try:
+                    group.asked = group.task.send(self._reply(group))
+                except StopIteration:
+                    group.task = group.asked = None
+                group.awaited = []
+                if group.task is not None:
+                    self._spawn(group, submit)
+
+    def forget(self, group: SequenceGroup) -> None:
+        if self._shared.get(group.request.share_key) is group:
+            del self._shared[group.request.share_key]
+
+    def _reply(self, group: SequenceGroup) -> RequestOutput | list[RequestOutput] | None:
+        if group.asked is None:
+            return None
+        for child in group.awaited:
+            if child.row.error is not None:
+                raise child.row.error
+            if not child.is_paid_for:  # a shared one counts towards the first request that asked
+                child.is_paid_for = True
+                group.row.stats.passes += child.row.stats.passes
+                group.row.stats.count("side_passes", child.row.stats.passes)
+        outputs = [child.output(child.row.tokens) for child in group.awaited]
+        return outputs[0] if isinstance(group.asked, Request) else outputs
+
+    def _spawn(self, group: SequenceGroup, submit: Submit) -> None:
+        require(group.depth < MAX_DEPTH, f"Side requests are nested more than {MAX_DEPTH} deep.")
+        for request in group.asked if isinstance(group.asked, Sequence) else [group.asked]:
+            if not isinstance(request, Request):
+                raise MMDecodeError(f"A hook may yield an mm.Request or a list of them, not {type(request).__name__}.")
+            child = self._shared.get(request.share_key) or submit(request, group.depth + 1)
+            if request.share_key is not None:
+                self._shared[request.share_key] = child
+            group.awaited.append(child)

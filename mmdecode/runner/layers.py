@@ -1,0 +1,75 @@
+"""The runner that calls a decoder's layers itself, with all sequences packed into one pass."""
+
+from collections.abc import Collection, Sequence
+
+from torch import Tensor
+
+from mmdecode.core.model import Adapter, Feature, Runtime
+from mmdecode.core.prompt_state import PromptState
+from mmdecode.runner.decode import DecodeContext
+from mmdecode.runner.interface import DecodeItem, ModelRunner, PassOutput, PrefillItem, SeqId
+from mmdecode.runner.kv_cache import KVCache
+from mmdecode.runner.prefill import PrefillContext, read_attention
+
+
+class LayerRunner(ModelRunner):
+    """Over any `Runtime`."""
+
+    supports = frozenset(Feature)
+
+    def __init__(self, adapter: Adapter, runtime: Runtime) -> None:
+        self.adapter = adapter
+        self.runtime = runtime
+        self.cache = KVCache(runtime.static)
+
+    def create(self) -> SeqId:
+        return self.cache.create()
+
+    def prefill(self, items: Sequence[PrefillItem], taps: Collection[int] = ()) -> PassOutput:
+        return PassOutput(PrefillContext(self.runtime, self.cache, items).run(taps), range(len(items)))
+
+    def decode(self, items: Sequence[DecodeItem], taps: Collection[int] = ()) -> PassOutput:
+        sequences = self.cache.sequences
+        self.cache.prepare({item.seq: len(item.inputs) for item in items})
+        # In the order of their lanes, the tokens usually form attention's rectangle as they are.
+        ordered = sorted(items, key=lambda item: sequences[item.seq].slots[0].lane)
+        context = DecodeContext(self.adapter, self.runtime, self.cache, ordered)
+        # A runtime's own `step` knows nothing of edits.
+        step = Runtime.step if any(item.edits for item in items) else type(self.runtime).step
+        output = step(self.runtime, context.hidden, context, taps)
+        for item in items:
+            sequences[item.seq].nodes += len(item.inputs)
+        starts = dict(zip(ordered, context.packing.starts.tolist(), strict=True))
+        return PassOutput(output, [starts[item] for item in items])
+
+    def keep(self, seq: SeqId, nodes: Sequence[int], settle: int = 0) -> None:
+        self.cache.keep(seq, nodes, settle)
+
+    def fork(self, seq: SeqId, length: int, capacity: int = 0) -> SeqId:
+        return self.cache.fork(seq, length, capacity)
+
+    def truncate(self, seq: SeqId, length: int) -> None:
+        sequence = self.cache.sequences[seq]
+        sequence.length = min(sequence.length, sequence.prompt_tokens + length)
+        sequence.nodes = 0
+
+    def free(self, seq: SeqId) -> None:
+        self.cache.free(seq)
+
+    def used_bytes(self, seq: SeqId) -> int:
+        sequence = self.cache.sequences[seq]
+        return sum(slot.store[:, :, :, : sequence.entries(slot)].nbytes for slot in sequence.slots)
+
+    @property
+    def allocated_bytes(self) -> int:
+        return self.cache.nbytes
+
+    @property
+    def sequences(self) -> int:
+        return len(self.cache.sequences)
+
+    def trim(self) -> None:
+        self.cache.trim()
+
+    def read_attention(self, prompt: PromptState, queries: Tensor, upcoming: bool) -> Tensor:
+        return read_attention(self.runtime, prompt, queries, upcoming)

@@ -1,0 +1,30 @@
+"""Scores from which no token can be chosen."""
+
+import torch
+from torch import Tensor
+
+from mmdecode.errors import MMDecodeError
+
+NAN, ALL_BANNED = -1, -2  # stand in for a token, so that finding them takes no further read from the device
+
+
+def flag_invalid(tokens: Tensor, scores: Tensor) -> Tensor:
+    """`tokens` [n], but `NAN` or `ALL_BANNED` where their `scores` [n, vocabulary] allow no choice."""
+    best = scores.amax(-1)
+    return tokens.masked_fill(best == -torch.inf, ALL_BANNED).masked_fill_(best.isnan(), NAN)
+
+
+def require_valid(tokens: Tensor, scores: Tensor) -> Tensor:
+    """`tokens`, or an error; for a search that reads from the device anyway."""
+    if (worst := int(flag_invalid(tokens, scores).min())) < 0:
+        raise no_token(nan=worst == NAN)
+    return tokens
+
+
+def no_token(nan: bool) -> MMDecodeError:
+    if nan:
+        return MMDecodeError(
+            "The scores of the next token hold NaN. The weights may be damaged, the model may overflow in float16 "
+            "(try bfloat16 or float32), or a method's settings may be too extreme."
+        )
+    return MMDecodeError("Every token is banned at this point of the answer. Loosen the logits processors or guides.")
