@@ -35,6 +35,8 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class VisionAdapter(Inspectable):
+    """All that is particular to one family of vision-language models. A subclass is found by its `model_types`."""
+
     registry: ClassVar[dict[str, type[VisionAdapter]]] = {}
 
     model_types: ClassVar[tuple[str, ...]] = ()
