@@ -92,7 +92,8 @@ class VLM:
         """What `ask` would decode, for an `Engine`. Like `ask`, it follows the model's generation config."""
         for name in ("explain", "show_kept"):
             require(not options.get(name), f"{name} is part of an `Answer`, which an engine does not make. Use ask.")
-        return InputProcessor(self.adapter, methods, **options).ask(image, prompt, row_seeds(seed, 1)[0], tag=tag)
+        request = InputProcessor(self.adapter, methods, **options).ask(image, prompt, row_seeds(seed, 1)[0], tag=tag)
+        return replace(request, made_for=(request.prompt, request.params))
 
     def ask_many(
         self,

@@ -28,6 +28,7 @@ class Request:
     # Made by transformers. They stand in for the temperature, cut-offs, penalties and stop strings of `params`.
     processors: HFProcessors | None = None
     place: int = 0  # its row in the batch that `processors` were made for
+    made_for: tuple[Prompt, SamplingParams] | None = None  # if known, so that changing either is noticed
     created: float = field(default_factory=time.perf_counter)
 
     # `Engine.add` fills in what was left open, so a hook can rely on all of these.

@@ -71,7 +71,7 @@ class Engine:
 
     def check(self, request: Request) -> None:
         """Refuse what `add` would refuse, without queueing anything."""
-        self.intake.accept(-1, replace(request, params=replace(request.params, seed=0)), depth=0)
+        self.intake.checked(replace(request, params=replace(request.params, seed=0)), depth=0)
 
     @torch.no_grad()
     def abort(self, id: RequestId) -> None:
@@ -182,7 +182,8 @@ class Engine:
                 self.scheduler.note_prompt(group)
             group.has_started = group.must_replay = True
             group.status = Status.DECODING
-        self._choose(groups, self.executor.prompt_scores(groups))
+        for same in by_methods(groups):
+            self._choose(same, self.executor.prompt_scores(same))
 
     def _choose(self, groups: Groups, scored: Scored) -> None:
         """Guide and search, once for each set of methods, and then let the guards judge."""

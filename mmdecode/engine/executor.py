@@ -121,7 +121,7 @@ class Executor:
         return PrefillItem(branch.seq, segment, stop, room, group.methods.prompt_taps, branch.edits)
 
     def prompt_scores(self, groups: Sequence[SequenceGroup]) -> Scored:
-        """The outputs at the ends of the prompts, which may have come from several passes."""
+        """The outputs at the ends of the prompts. They may come from several passes, with other methods' taps too."""
         outputs: list[Output] = []
         offsets = {}
         for group in groups:

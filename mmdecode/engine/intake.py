@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from mmdecode.core.context import MethodContext
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.model import Adapter
 from mmdecode.core.noise import row_seeds
 from mmdecode.core.params import SamplingParams
+from mmdecode.core.processors import HFProcessors
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request, RequestId
 from mmdecode.engine.config import EngineConfig
@@ -34,8 +36,10 @@ class Intake:
         self.config = config
         self.memory = memory
         self._method_groups: OrderedDict[Hashable, MethodGroup] = OrderedDict()
+        self._places: WeakKeyDictionary[HFProcessors, set[int]] = WeakKeyDictionary()  # that have been used
 
-    def accept(self, id: RequestId, request: Request, depth: int) -> SequenceGroup:
+    def checked(self, request: Request, depth: int) -> Request:
+        """The request with nothing left open."""
         require(isinstance(request, Request), "The engine takes an mm.Request. vlm.request(image, text) makes one.")
         require(
             isinstance(request.prompt, Prompt) and request.prompt.ids,
@@ -44,6 +48,7 @@ class Intake:
         require(isinstance(request.params, SamplingParams), "A request's params must be an mm.SamplingParams.")
         require(isinstance(request.methods, list | tuple), "A request's methods must be a list of method objects.")
         check_length(self.adapter, request.prompt)
+        _check_unchanged(request)
         request = self._completed(request, depth)
         methods = self.methods_for(request)
         if methods.guards and request.rules.lockstep:
@@ -51,8 +56,28 @@ class Intake:
                 f"{methods.guards[0].name} takes tokens back, which your own logits processors and stopping criteria, "
                 "and output_scores, cannot follow. Leave one of them out."
             )
+        return request
+
+    def accept(self, id: RequestId, request: Request, depth: int) -> SequenceGroup:
+        request = self._with_own_processors(self.checked(request, depth))
         text = StrippedText(self.adapter.detokenize) if self.config.detokenize and not depth else None
-        return SequenceGroup(id, request, methods, depth, text)
+        return SequenceGroup(id, request, self.methods_for(request), depth, text)
+
+    def _with_own_processors(self, request: Request) -> Request:
+        """Processors that read the text have one row per request, so a request that comes again needs new ones."""
+        given = request.rules
+        if given.shareable:
+            return request
+        places = self._places.setdefault(given, set())
+        if request.place not in places:
+            places.add(request.place)
+            return request
+        require(
+            not given.lockstep,
+            "This request has been added before, and its logits processors or stopping criteria may have kept state "
+            "from that. Make a new one with vlm.request.",
+        )
+        return replace(request, processors=HFProcessors(given.prompts, given.processors, given.criteria, given.pad))
 
     def methods_for(self, request: Request, shared: bool = True) -> MethodGroup:
         """The checked set of a request's methods. Requests with the very same objects and beams share it."""
@@ -85,3 +110,15 @@ class Intake:
         params = replace(params, seed=seed, end_tokens=ends, num_beams=beams)
         processors = request.processors or processors_for(params, request.prompt, self.adapter)
         return replace(request, params=params, processors=processors)
+
+
+def _check_unchanged(request: Request) -> None:
+    """Given processors would go on following the prompt and the settings that they were made for."""
+    if request.processors is not None and request.made_for is not None:
+        prompt, params = request.made_for
+        same_params = replace(request.params, seed=params.seed, max_new_tokens=params.max_new_tokens) == params
+        require(
+            same_params and (request.processors.shareable or request.prompt.ids == prompt.ids),
+            "This request was changed after vlm.request made it. Only its seed and max_new_tokens may be: give the "
+            "rest to vlm.request, or build an mm.Request(prompt, params) of your own.",
+        )
