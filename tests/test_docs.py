@@ -17,14 +17,27 @@ from mmdecode.api import specs
 from mmdecode.cli import application
 from mmdecode.cli.commands.methods import describe
 from tests.conftest import REPOSITORY
-from tests.support import tiny
+from tests.support import reference_page, tiny
 
 PAPER = r"(?:al\.|Salimans)[^()]*?arXiv\s(\d+\.\d+)"
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"^```(?:{language})\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def title(page):
+    return str(page.relative_to(REPOSITORY))
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.fixture
@@ -40,7 +53,7 @@ def workplace(tmp_path, monkeypatch):
     return {"model": model, "processor": processor, "inputs": tiny.inputs(processor), "__name__": __name__}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=title)
 def test_python_blocks(page, workplace):
     if elsewhere := re.search(r"<!-- tested by (\S+) -->", page.read_text()):
         assert page.name in (REPOSITORY / elsewhere[1]).read_text()
@@ -49,15 +62,26 @@ def test_python_blocks(page, workplace):
         exec(compile(block, page.name, "exec"), workplace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=title)
 def test_commands_parse_and_links_lead_somewhere(page, workplace):
     commands = typer.main.get_command(application()).commands
     for line in "\n".join(blocks(page, "sh|bash|console")).replace("\\\n", " ").splitlines():
         if line.startswith("mmdecode "):
             name, *arguments = shlex.split(re.split(r" [|>] ", line)[0], comments=True)[1:]
             commands[name].make_context(name, arguments)
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_api_reference_is_up_to_date():
+    is_current = reference_page.PAGE.read_text("utf-8") == reference_page.page()
+    assert is_current, f"docs/api.md is stale. Run: {reference_page.COMMAND}"
+
+
+def test_every_public_class_and_function_has_a_docstring():
+    assert not reference_page.undocumented()
 
 
 def test_the_reference_lists_every_method_as_it_is():
