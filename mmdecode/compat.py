@@ -99,15 +99,19 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def is_user_hook(hook: Any) -> bool:
+    """transformers leaves hooks of its own behind, to capture outputs."""
+    return getattr(hook, "__module__", None) != "transformers.utils.output_capturing"
+
+
 def user_hooks(module: nn.Module) -> bool:
-    """Whether forward hooks are set, besides those that transformers leaves behind to capture outputs."""
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+    return any(map(is_user_hook, [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]))
 
 
-def keyword_pre_hooks(module: nn.Module) -> bool:
-    """Whether a hook can rewrite the keyword arguments, such as the attention mask."""
-    return bool(module._forward_pre_hooks_with_kwargs)
+def keyword_hooks(module: nn.Module) -> list[Any]:
+    """Those that are handed the keyword arguments, such as the attention mask."""
+    before = [hook for key, hook in module._forward_pre_hooks.items() if key in module._forward_pre_hooks_with_kwargs]
+    return before + [hook for key, hook in module._forward_hooks.items() if key in module._forward_hooks_with_kwargs]
 
 
 def global_hooks() -> bool:

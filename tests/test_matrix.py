@@ -73,6 +73,17 @@ def test_cells(family, name, catalogue):
             assert tokens(answers(family, others, questions, seeds, **search)) == together
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_every_token_was_allowed(name, catalogue):
+    """Comparing the engine with itself cannot show this. So few tokens are left that a cut-off often holds none."""
+    method, allowed = catalogue("llava")[name], {20, 31, 42}
+    banned = sorted(set(range(tiny.vlm("llava").adapter.vocabulary)) - allowed)
+    for search in SEARCHES.values():
+        if not refusal("llava", [method], **search):
+            (answer,) = answers("llava", [method], tiny.QUESTIONS[:1], [0], suppress_tokens=banned, **search)
+            assert set(answer.tokens) <= allowed
+
+
 def support_table(catalogue):
     def row(label, refused):
         return f"| {label} | {', '.join(f'`{name}`' for name in refused) or 'none'} |"

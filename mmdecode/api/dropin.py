@@ -27,7 +27,7 @@ from mmdecode.core.request import Request
 from mmdecode.core.state import RequestState
 from mmdecode.engine.engine import Engine
 from mmdecode.engine.methods import beam_width, check_methods
-from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
+from mmdecode.errors import UnsupportedError, require, unknown
 
 
 def generate(
@@ -83,7 +83,7 @@ def decoder(
         listed = [method for item in (*methods, options.pop("methods", None)) for method in resolve(item)]
         if options:
             raise unknown("mm.decoder option", min(options), set(inspect.signature(decoder).parameters) - {"options"})
-    except MMDecodeError:
+    except BaseException:
         if streamer is not None:
             streamer.end()
         raise

@@ -2,10 +2,12 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import suppress
+from types import CellType, FunctionType
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase, ProcessorMixin
 
 from mmdecode.core.processors import is_stateless
 from mmdecode.errors import UnsupportedError
@@ -26,8 +28,26 @@ def own_copies(options: Mapping[str, Any]) -> dict[str, Any]:
 def _copy(rule: Any) -> Any:
     if is_stateless(rule):
         return rule
+    if isinstance(rule, FunctionType):
+        return _copy_function(rule)
     held = getattr(getattr(rule, "__self__", rule), "__dict__", {}).values()
     return copy.deepcopy(rule, {id(value): value for value in held if isinstance(value, _HEAVY)})
+
+
+def _copy_function(function: FunctionType) -> FunctionType:
+    """`deepcopy` takes a function as it is, though it may only wrap a processor that has state."""
+    cells = tuple(map(_copy_cell, function.__closure__ or ()))
+    copied = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
+    copied.__kwdefaults__ = function.__kwdefaults__
+    return copied
+
+
+def _copy_cell(cell: CellType) -> CellType:
+    """Other variables stay shared, since the caller may read or set them meanwhile."""
+    value = None
+    with suppress(ValueError):  # a variable that has no value yet
+        value = cell.cell_contents
+    return CellType(_copy(value)) if isinstance(value, LogitsProcessor | LogitsProcessorList) else cell
 
 
 def _copy_processor(processor: Any) -> Any:

@@ -112,9 +112,8 @@ def _generation_options(given: Mapping[str, Any]) -> dict[str, Any]:
     options["do_sample"] = bool(temperature and options.get("do_sample", True))
     if options["do_sample"]:
         options = {"temperature": float(temperature), "top_k": 0, "top_p": 1.0, **options}
-    else:
-        for name in options.keys() & {"top_k", "top_p", "min_p"}:
-            raise MMDecodeError(f"{name} only affects sampling. Give a temperature above 0, or leave it out.")
+    elif cut_offs := options.keys() & {"top_k", "top_p", "min_p"}:
+        raise MMDecodeError(f"{min(cut_offs)} only affects sampling. Give a temperature above 0, or leave it out.")
     if "repetition_penalty" in options:
         options["repetition_penalty"] = float(options["repetition_penalty"])
     if "max_length" not in options:

@@ -70,10 +70,13 @@ def _checked(given: Mapping[str, Any], adapter: VisionAdapter) -> dict[str, Any]
     for name in ("max_new_tokens", "num_beams"):
         value = options.get(name)
         require(value is None or (isinstance(value, int) and value > 0), f"{name} must be a whole number above 0.")
-    sequences = options.get("num_return_sequences")
+    return options
+
+
+def _check_copies(beams: int | None, sequences: object) -> None:
+    check_beams(beams or 1)
     too_many = isinstance(sequences, int) and sequences > _MAX_SEQUENCES
     require(not too_many, f"num_return_sequences must be at most {_MAX_SEQUENCES:,}. For more, use ask_many.")
-    return options
 
 
 @dataclass
@@ -89,7 +92,7 @@ class HFGenerationSetup:
     def __post_init__(self) -> None:
         refuse(vars(self.config))
         require((self.config.num_beam_groups or 1) == 1, f"num_beam_groups is not supported: {_STOCK}.")
-        check_beams(self.config.num_beams)
+        _check_copies(self.config.num_beams, self.config.num_return_sequences)
 
     @classmethod
     def make(
@@ -104,7 +107,8 @@ class HFGenerationSetup:
         config = options.get("generation_config") or adapter.generator.generation_config
         if width := beam_width(methods, options.get("num_beams")):
             options["num_beams"] = width
-        check_beams(options.get("num_beams") or config.num_beams or 1)  # before the rows are repeated so often
+        sequences = options.get("num_return_sequences") or config.num_return_sequences
+        _check_copies(options.get("num_beams") or config.num_beams, sequences)  # before the rows are repeated so often
         tokenizer = options.pop("tokenizer", None)
         # transformers keeps the tokenizer from a custom loop, so it cannot build this criterion for one.
         stops = options.get("stop_strings", config.stop_strings)

@@ -22,8 +22,8 @@ class MethodBase:
     def __new__(cls, *arguments: Any, **settings: Any) -> Self:
         if is_dataclass(cls):
             known = [item.name for item in fields(cls) if item.init]
-            for name in settings.keys() - known:
-                raise unknown(f"{cls.__name__} setting", name, known)
+            if strange := settings.keys() - known:
+                raise unknown(f"{cls.__name__} setting", min(strange), known)
         return super().__new__(cls)
 
     @property

@@ -1,6 +1,5 @@
 """Two ways to run a decoder's layers: as modules (portable), or as a lean loop on their weights (tuned)."""
 
-from mmdecode import compat
 from mmdecode.core.model import Runtime
 from mmdecode.errors import UnsupportedError, unknown
 from mmdecode.runner import changes
@@ -30,5 +29,6 @@ def _check_attention(stack: Stack) -> None:
     attentions = [layer.get_submodule("self_attn") for layer in stack.layers if hasattr(layer, "self_attn")]
     if attentions and changes.own_attention(stack.config, attentions[0]):
         raise NeedsOwnForward("its attention function is not one of transformers' own")
-    if any(map(compat.keyword_pre_hooks, [*stack.layers, *attentions])):
-        raise NeedsOwnForward("a hook on a layer or on its attention can rewrite the attention mask")
+    for module in (*stack.layers, *attentions):
+        if argument := changes.withheld_argument(module):
+            raise NeedsOwnForward(f"a hook or patch on its {type(module).__name__} uses {argument}")

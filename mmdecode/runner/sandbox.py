@@ -5,6 +5,7 @@ The probe must call a user's hooks to learn what they do. One that records activ
 
 import copy
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -13,21 +14,50 @@ from typing import Any
 from torch import Tensor, nn
 
 from mmdecode import compat
+from mmdecode.runner import changes
 
-_DEPTH = 5  # of references followed from a hook
+_DEPTH = 7  # of references followed from a hook
 _LARGEST_TENSOR = 2**24  # bytes; a running sum is small, and a larger tensor is shared
+_LONGEST_LIST = 128  # whose items are copied too; a longer one is a log, not one entry per layer
+
+Hook = Callable[..., Any]
+Watcher = Callable[[Hook, tuple[Any, ...]], None]  # is told of each call of a user's hook, with its arguments
 
 
-def sandboxed(model: nn.Module) -> nn.Module:
-    return _with_copied_hooks(model, _Copier())
+def sandboxed(model: nn.Module, watch: Watcher | None = None) -> nn.Module:
+    return _stand_in(model, _Copier(), watch)
 
 
-def _with_copied_hooks(module: nn.Module, copier: "_Copier") -> nn.Module:
+def isolated(hook: Hook) -> Hook:
+    """The hook with a state of its own."""
+    return partial(_call, hook, _Copier(), None)
+
+
+def _call(hook: Hook, copier: "_Copier", watch: Watcher | None, module: nn.Module, *arguments: Any) -> Any:
+    if watch is not None and compat.is_user_hook(hook):
+        watch(hook, (module, *arguments))
+    return copier.copy(hook)(copier.copy(module), *arguments)
+
+
+def _stand_in(module: nn.Module, copier: "_Copier", watch: Watcher | None) -> nn.Module:
     children = compat.named_children(module)
-    twins = {name: None if own is None else _with_copied_hooks(own, copier) for name, own in children.items()}
-    if not compat.user_hooks(module) and all(twins[name] is child for name, child in children.items()):
+    twins = {name: None if own is None else _stand_in(own, copier, watch) for name, own in children.items()}
+    has_user_code = changes.patched_instance(module) or not changes.is_stock(type(module))
+    if not (has_user_code or compat.user_hooks(module) or any(twins[name] is not children[name] for name in twins)):
         return module
-    return compat.twin(module, twins, replace_hook=copier.copy)
+    twin = compat.twin(module, twins, replace_hook=lambda hook: partial(_call, hook, copier, watch))
+    if has_user_code:
+        vars(twin).update({name: copier.copy(value) for name, value in _public(twin).items() if _is_state(value)})
+    return twin
+
+
+def _public(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if not name.startswith("_")}
+
+
+def _is_state(value: Any) -> bool:
+    """What a module may record in. Its bound methods are left out, since they must stay bound to it."""
+    return isinstance(value, list | dict | set | deque | FunctionType)
 
 
 class _Copier:
@@ -37,7 +67,7 @@ class _Copier:
         self._copies: dict[int, Any] = {}
 
     def copy(self, value: Any, depth: int = _DEPTH) -> Any:
-        if not depth or isinstance(value, nn.Module | nn.Parameter | ModuleType | type):
+        if not depth or isinstance(value, nn.Parameter | ModuleType | type):
             return value
         if id(value) not in self._copies:
             self._copies[id(value)] = (value, value)  # holds the original, and ends a circle of references
@@ -47,11 +77,16 @@ class _Copier:
     def _copy(self, value: Any, inner: Any) -> Any:
         if isinstance(value, Tensor):
             return value.clone() if value.nbytes <= _LARGEST_TENSOR else value
+        if isinstance(value, nn.Module):
+            return _module(value, inner)
+        if type(value) in (list, tuple) and len(value) <= _LONGEST_LIST:
+            return type(value)(map(inner, value))
         if isinstance(value, list | set | deque):
             return copy.copy(value)
         if isinstance(value, dict):
             copied = copy.copy(value)
-            dict.update(copied, {key: inner(item) for key, item in value.items()})
+            for key, item in value.items():
+                copied[inner(key) if isinstance(key, nn.Module) else key] = inner(item)
             return copied
         if isinstance(value, CellType):
             with suppress(ValueError):  # a variable that has no value yet
@@ -80,6 +115,15 @@ def _is_library(code: Any) -> bool:
         "_io",
         "logging",
     )
+
+
+def _module(module: nn.Module, inner: Any) -> nn.Module:
+    """One that holds nothing of the user's stays itself, since a hook may tell modules apart by identity."""
+    if changes.is_stock(type(module)) and not any(map(_is_state, _public(module).values())):
+        return module
+    copied = copy.copy(module)
+    vars(copied).update({name: inner(value) for name, value in _public(module).items()})
+    return copied
 
 
 def _function(function: FunctionType, inner: Any) -> FunctionType:

@@ -58,6 +58,7 @@ def _changed(adapter: OwnForward) -> bool:
     outer = _outer_modules(adapter)
     return (
         compat.global_hooks()
+        or changes.patched_attention_operator()
         or any(map(compat.user_hooks, outer))
         or any(map(_patched, outer))
         or changes.changed_parts(adapter.decoder)
@@ -91,7 +92,7 @@ def _checked_runtime(adapter: OwnForward, name: str, compile: bool, changed: boo
     if changed or not tested:
         # A hook may have changed its mind since the last call, so its verdict is not remembered.
         compare = probe.difference if changed else probe.remembered_difference
-        if reason := compare(adapter, "portable" if changed else name):
+        if reason := compare(adapter, name):
             raise NeedsOwnForward(reason)
     if any(map(compat.user_hooks, {*outer, adapter.model})):
         warnings.warn(

@@ -24,6 +24,7 @@ Condition = str | int | None  # a text, a class number, or nothing
 Size = tuple[int, int]  # width and height in pixels
 
 CONTINUOUS = "continuous-token image"
+MAX_PROMPT_CHARACTERS = 2_000_000  # as for a question: tokenising takes over 100 bytes per character
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,10 @@ class Generator(ABC):
             return None
         if self.takes == "text":
             require(isinstance(prompt, str) and prompt.strip(), f"This model draws from a text, and got {prompt!r}.")
+            require(
+                len(prompt) <= MAX_PROMPT_CHARACTERS,
+                f"The prompt has {len(prompt):,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}. Shorten it.",
+            )
             require(not any("\ud800" <= letter <= "\udfff" for letter in prompt), "The prompt is not valid Unicode.")
             return str(prompt)
         return self._class(prompt)

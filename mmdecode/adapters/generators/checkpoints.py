@@ -99,8 +99,8 @@ class Settings:
 
     def updated(self, given: Mapping[str, Any]) -> Settings:
         names = [item.name for item in fields(self)]
-        for name in given.keys() - names:
-            raise unknown("checkpoint option", name, names)
+        if strange := given.keys() - names:
+            raise unknown("checkpoint option", min(strange), names)
         for name in given.keys() & {"heads", "grid"}:
             require(given[name] in range(1, 257), f"{name} must be a whole number from 1 to 256.")
         return replace(self, **given)
