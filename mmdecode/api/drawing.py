@@ -41,6 +41,8 @@ Progress = Callable[[int], object]  # called with the number of tokens that a pa
 
 @dataclass(frozen=True, eq=False)
 class Picture:
+    """What a generator drew, what that cost, and all that is needed to draw it again."""
+
     image: Image.Image
     tokens: list[Any]  # in raster order, markers included; a continuous token is a list of floats
     stats: Stats
