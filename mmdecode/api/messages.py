@@ -6,14 +6,12 @@ from typing import Any
 
 from PIL.Image import Image
 
+from mmdecode.defaults import MAX_PROMPT_CHARACTERS
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.utils.images import ImageLike, open_image
 
 Images = ImageLike | Sequence[ImageLike] | None
 Question = str | Sequence[Mapping[str, Any]]
-
-# Tokenising takes over 100 bytes per character. This leaves 15 characters for each token of a 128k context.
-MAX_PROMPT_CHARACTERS = 2_000_000
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FORM = "A prompt is a string, or a list of messages such as {'role': 'user', 'content': 'What is this?'}."

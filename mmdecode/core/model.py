@@ -78,6 +78,7 @@ class Runtime(ABC):
     static = False  # whether steps must be padded to a few fixed shapes
     depth: int
     token_bytes = 0  # of one token's keys and values in all layers; 0 leaves it to be measured
+    tabulates = False  # whether `rotary` may be asked once for all positions up to some length, and looked up
     stable_length: int | None = None  # past this length, the rotary tables depend on the length itself
 
     @abstractmethod

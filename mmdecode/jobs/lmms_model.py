@@ -41,8 +41,8 @@ class MMDecode(lmms):
         **given: Any,
     ) -> None:
         super().__init__()
-        for name in given.keys() & {*_RECORDS, "backend", "max_batch_size"}:
-            raise MMDecodeError(f"{name} has no effect under lmms-eval. Leave it out.")
+        if unused := given.keys() & {*_RECORDS, "backend", "max_batch_size"}:
+            raise MMDecodeError(f"{min(unused)} has no effect under lmms-eval. Leave it out.")
         require(str(batch_size).isdigit(), f"batch_size must be a number, not {batch_size!r}.")
         self.settings = Settings.of(model=pretrained, batch_size=int(batch_size), **given)
         self._chosen = {name: value for name, value in self.settings.options.items() if name in given}

@@ -202,7 +202,7 @@ class _Run:
 
         settings, team = self.settings, self.team
         vlm = settings.load(team.device)
-        memory = EncoderCache(settings.cache_mb * 2**20) if len(self.sets) > 1 else None
+        memory = EncoderCache(settings.cache_mb * 2**19) if len(self.sets) > 1 else None
         workers = [Worker(vlm, own.methods, own.settings, own.variant.memory or memory) for own in self.sets]
         team.lead(lambda: self._begin(identify(vlm, settings), str(vlm.model.device), team.size))
         for own in self.sets if team.rank else ():

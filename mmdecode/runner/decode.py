@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mmdecode.core.host import send
-from mmdecode.core.model import Adapter, Rotary, Runtime
+from mmdecode.core.model import Adapter, Rotary
 from mmdecode.runner import attention
 from mmdecode.runner.interface import DecodeItem, Place
 from mmdecode.runner.kv_cache import CacheSlot, KVCache, Pool, aligned, bucket
 from mmdecode.runner.masks import Places, visibility
-from mmdecode.runner.rotary import rotary_table
+from mmdecode.runner.rotary import RotaryTables
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +127,7 @@ class AttentionMetadata:
 class DecodeContext:
     """A `StepContext`. The items' sequences must have been prepared by the cache."""
 
-    def __init__(self, adapter: Adapter, runtime: Runtime, cache: KVCache, items: Sequence[DecodeItem]) -> None:
+    def __init__(self, adapter: Adapter, tables: RotaryTables, cache: KVCache, items: Sequence[DecodeItem]) -> None:
         self.items = items
         self.sequences = [cache.sequences[item.seq] for item in items]
         self.attention: dict[int, Tensor] = {}
@@ -139,9 +139,9 @@ class DecodeContext:
         lanes = bucket(max(len(items), self.sequences[0].slots[0].pool.lanes)) if cache.static else None
         self.packing = Packing.of([len(item.inputs) for item in items], lanes)
         self._depths = np.concatenate([item.depths[-len(item.inputs) :] for item in items])[self.packing.token]
-        groups = list(self._layer_groups(runtime.depth))
+        groups = list(self._layer_groups(tables.runtime.depth))
         self.hidden = self._embed(adapter, groups[0].on_device.to(adapter.device))
-        self.metadata = [own for group in groups for own in self._metadata(runtime, group)]  # per layer
+        self.metadata = [own for group in groups for own in self._metadata(tables, group)]  # per layer
 
     def _layer_groups(self, depth: int) -> Iterator[LayerGroup]:
         firsts = {slot.pool.layers.start for sequence in self.sequences for slot in sequence.slots}
@@ -163,15 +163,15 @@ class DecodeContext:
         tokens = np.concatenate([item.inputs for item in self.items])[self.packing.token]
         return adapter.embed(send(tokens, adapter.device), positions)
 
-    def _metadata(self, runtime: Runtime, group: LayerGroup) -> Iterator[AttentionMetadata]:
+    def _metadata(self, tables: RotaryTables, group: LayerGroup) -> Iterator[AttentionMetadata]:
         by_window: dict[int | None, AttentionMetadata] = {}
         like = group.slots[0].pool.store
         for layer in group.layers:
-            window = runtime.window(layer)
+            window = tables.runtime.window(layer)
             if window not in by_window:
-                hides = send(~self._visible(group, window), like.device)
-                mask = like.new_zeros(hides.shape).masked_fill_(hides, torch.finfo(like.dtype).min)
-                rotary = rotary_table(runtime, layer, self.hidden, group.on_device[:, None], group.positions + 1)
+                hiding = np.float32(torch.finfo(like.dtype if like.itemsize < 8 else torch.float32).min)
+                mask = send(~self._visible(group, window) * hiding, like.device).to(like.dtype)
+                rotary = tables.get(layer, self.hidden, group.positions, group.on_device)
                 by_window[window] = AttentionMetadata(self.packing, group, mask, rotary)
             yield by_window[window]
 

@@ -10,6 +10,7 @@ from mmdecode.runner.decode import DecodeContext
 from mmdecode.runner.interface import DecodeItem, ModelRunner, PassOutput, PrefillItem, SeqId
 from mmdecode.runner.kv_cache import KVCache
 from mmdecode.runner.prefill import PrefillContext, read_attention
+from mmdecode.runner.rotary import RotaryTables
 
 
 class LayerRunner(ModelRunner):
@@ -21,6 +22,7 @@ class LayerRunner(ModelRunner):
         self.adapter = adapter
         self.runtime = runtime
         self.cache = KVCache(runtime.static)
+        self._tables = RotaryTables(runtime)
 
     def create(self) -> SeqId:
         return self.cache.create()
@@ -33,7 +35,7 @@ class LayerRunner(ModelRunner):
         self.cache.prepare({item.seq: len(item.inputs) for item in items})
         # In the order of their lanes, the tokens usually form attention's rectangle as they are.
         ordered = sorted(items, key=lambda item: sequences[item.seq].slots[0].lane)
-        context = DecodeContext(self.adapter, self.runtime, self.cache, ordered)
+        context = DecodeContext(self.adapter, self._tables, self.cache, ordered)
         # A runtime's own `step` knows nothing of edits.
         step = Runtime.step if any(item.edits for item in items) else type(self.runtime).step
         output = step(self.runtime, context.hidden, context, taps)

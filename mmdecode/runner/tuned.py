@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Collection
 from functools import cache
+from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -56,6 +57,12 @@ def obstacle(stack: Stack) -> str | None:
     return None
 
 
+def _is_untouched(module: nn.Module | None) -> bool:
+    if module is None or type(module).__module__ not in _MODULES:
+        return False
+    return not (compat.user_hooks(module) or changes.patched_instance(module) or changes.patched_class(type(module)))
+
+
 def _epsilons(layer: nn.Module) -> set[float]:
     return {vars(part)["variance_epsilon"] for part in layer.modules() if "variance_epsilon" in vars(part)}
 
@@ -99,8 +106,6 @@ class _Layer:
         return context.attend(index, query, key, value, self.scale)
 
     def __call__(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
-        if self.fused and (metadata := context.fusable(index)):
-            return self.fused(index, hidden, metadata)
         hidden = hidden + self.out(self.attend(index, hidden, context))
         return hidden + self.down(self.gate_up(self._norm(hidden, self.mlp_norm)))
 
@@ -163,8 +168,13 @@ class Tuned(StackRuntime):
         self.static = compile
         self._layers: list[_Layer] = [_packed(layer, kernel, lambda own: _Layer(own, kernel)) for layer in stack.layers]
         self._head: Linear = _packed(stack.head, kernel, lambda head: fuse(kernel, [head]))
+        fused = [layer.fused for layer in self._layers if layer.fused]
+        self._fused = native.FusedLayers(fused) if len(fused) == self.depth else None
+        self.tabulates = self.stable_length is None and _is_untouched(stack.rotary)
 
     def layer(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
+        if self._fused and (metadata := context.fusable(index)):
+            return self._fused(range(index, index + 1), hidden, metadata)
         return self._layers[index](index, hidden, context)
 
     def project(self, index: int, hidden: Tensor, context: ForwardContext) -> None:
@@ -175,8 +185,26 @@ class Tuned(StackRuntime):
 
     def step(self, hidden: Tensor, step: StepContext, taps: Collection[int]) -> Output:
         assert isinstance(step, DecodeContext)
-        if not self.static or step.written_out:
-            return super().step(hidden, step, taps)
+        if self.static and not step.written_out:
+            return self._step_compiled(hidden, step, taps)
+        if self._fused and not step.written_out:
+            return self._step_fused(self._fused, hidden, step, taps)
+        return super().step(hidden, step, taps)
+
+    def _step_fused(
+        self, fused: native.FusedLayers, hidden: Tensor, step: DecodeContext, taps: Collection[int]
+    ) -> Output:
+        """The kernel is left only where a state is wanted, or where the layers' cache slots or windows change."""
+        metadata, states = step.metadata, {}
+        cuts = [layer for layer in range(1, self.depth) if layer in taps or metadata[layer] is not metadata[layer - 1]]
+        for start, stop in pairwise([0, *cuts, self.depth]):
+            if start in taps:
+                states[start] = hidden.clone()
+            hidden = fused(range(start, stop), hidden, metadata[start])
+        states[self.depth] = self.norm(hidden)
+        return Output(self.head(states[self.depth]), states)
+
+    def _step_compiled(self, hidden: Tensor, step: DecodeContext, taps: Collection[int]) -> Output:
         rectangles = [rectangle for metadata in step.metadata for rectangle in metadata.arrange()]
         if hidden.is_cuda:
             torch.compiler.cudagraph_mark_step_begin()

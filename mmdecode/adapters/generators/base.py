@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt
+from mmdecode.defaults import MAX_PROMPT_CHARACTERS
 from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
 from mmdecode.runner.stack import home
 
@@ -24,7 +25,6 @@ Condition = str | int | None  # a text, a class number, or nothing
 Size = tuple[int, int]  # width and height in pixels
 
 CONTINUOUS = "continuous-token image"
-MAX_PROMPT_CHARACTERS = 2_000_000  # as for a question: tokenising takes over 100 bytes per character
 
 
 @dataclass(frozen=True)

@@ -266,54 +266,57 @@ static void attend(const float *query, const float *keys, const float *values, c
     else attend_of(query, keys, values, mask, count, scale, weights, out, size);
 }
 
-/* Floats of scratch that mm_layer needs. */
+/* Floats of scratch that a layer needs. */
 int64_t mm_scratch(const Layer *l, const Step *s) {
     return s->tokens * (l->qkv.inputs + l->qkv.outputs + 2 * l->out.inputs + l->down.inputs) + s->threads * s->width;
 }
 
 INLINE float *keys_of(const Place *p, int64_t layer, int64_t head) { return p->keys + layer * p->to_layer + head * p->to_head; }
 
-/* Updates `hidden` [tokens][size] in place. `layer` counts from the step's first. */
-void mm_layer(const Layer *l, const Step *s, float *hidden, int64_t layer) {
+/* This thread's share of one layer; all threads of a parallel region call it. */
+static void run_layer(const Layer *l, const Step *s, float *hidden, int64_t layer) {
     const int64_t n = s->tokens, size = l->qkv.inputs, d = l->head_size, heads = l->heads, kv = l->kv_heads;
     float *normed = s->scratch, *qkv = normed + n * size, *queries = qkv + n * l->qkv.outputs;
     float *mixed = queries + n * heads * d, *inner = mixed + n * heads * d, *weights = inner + n * l->down.inputs;
-#pragma omp parallel num_threads(s->threads)
-    {
 #pragma omp for schedule(static)
-        for (int64_t t = 0; t < n; t++) rms_norm(hidden + t * size, l->attention_norm, normed + t * size, size, l->epsilon);
-        product(&l->qkv, normed, qkv, n, STORE);
+    for (int64_t t = 0; t < n; t++) rms_norm(hidden + t * size, l->attention_norm, normed + t * size, size, l->epsilon);
+    product(&l->qkv, normed, qkv, n, STORE);
 #pragma omp for collapse(2) schedule(static)
-        for (int64_t t = 0; t < n; t++)
-            for (int64_t h = 0; h < heads + kv; h++) {
-                float *x = qkv + t * l->qkv.outputs + h * d, *y = queries + (t * heads + h) * d;
-                const float *norm = h < heads ? l->query_norm : l->key_norm;
-                if (h >= heads) {
-                    const Place *p = s->places + t;
-                    y = keys_of(p, layer, h - heads) + p->entry * d;
-                    memcpy(y + p->to_values, x + kv * d, d * sizeof(float));
-                }
-                if (norm) rms_norm(x, norm, x, d, l->epsilon);
-                rotate(x, s->cos + t * d, s->sin + t * d, y, d);
+    for (int64_t t = 0; t < n; t++)
+        for (int64_t h = 0; h < heads + kv; h++) {
+            float *x = qkv + t * l->qkv.outputs + h * d, *y = queries + (t * heads + h) * d;
+            const float *norm = h < heads ? l->query_norm : l->key_norm;
+            if (h >= heads) {
+                const Place *p = s->places + t;
+                y = keys_of(p, layer, h - heads) + p->entry * d;
+                memcpy(y + p->to_values, x + kv * d, d * sizeof(float));
             }
-        /* Heads outermost, so that a thread meets the same keys again while they are in its cache. */
+            if (norm) rms_norm(x, norm, x, d, l->epsilon);
+            rotate(x, s->cos + t * d, s->sin + t * d, y, d);
+        }
+    /* Heads outermost, so that a thread meets the same keys again while they are in its cache. */
 #pragma omp for collapse(3) schedule(static)
-        for (int64_t g = 0; g < kv; g++)
-            for (int64_t t = 0; t < n; t++)
-                for (int64_t member = 0; member < heads / kv; member++) {
-                    const Place *p = s->places + t;
-                    const float *keys = keys_of(p, layer, g);
-                    const int64_t head = (t * heads + g * (heads / kv) + member) * d;
-                    attend(queries + head, keys, keys + p->to_values, s->mask + t * s->width,
-                           (p->entry / LANES + 1) * LANES, l->scale,
-                           weights + omp_get_thread_num() * s->width, mixed + head, d);
-                }
-        product(&l->out, mixed, hidden, n, ADD);
+    for (int64_t g = 0; g < kv; g++)
+        for (int64_t t = 0; t < n; t++)
+            for (int64_t member = 0; member < heads / kv; member++) {
+                const Place *p = s->places + t;
+                const float *keys = keys_of(p, layer, g);
+                const int64_t head = (t * heads + g * (heads / kv) + member) * d;
+                attend(queries + head, keys, keys + p->to_values, s->mask + t * s->width,
+                       (p->entry / LANES + 1) * LANES, l->scale,
+                       weights + omp_get_thread_num() * s->width, mixed + head, d);
+            }
+    product(&l->out, mixed, hidden, n, ADD);
 #pragma omp for schedule(static)
-        for (int64_t t = 0; t < n; t++) rms_norm(hidden + t * size, l->mlp_norm, normed + t * size, size, l->epsilon);
-        product(&l->gate_up, normed, inner, n, GATE);
-        product(&l->down, inner, hidden, n, ADD);
-    }
+    for (int64_t t = 0; t < n; t++) rms_norm(hidden + t * size, l->mlp_norm, normed + t * size, size, l->epsilon);
+    product(&l->gate_up, normed, inner, n, GATE);
+    product(&l->down, inner, hidden, n, ADD);
+}
+
+/* `count` layers in a row, on `hidden` [tokens][size] in place. `first` counts from the step's first layer. */
+void mm_layers(const Layer *layers, int64_t count, const Step *s, float *hidden, int64_t first) {
+#pragma omp parallel num_threads(s->threads)
+    for (int64_t i = 0; i < count; i++) run_layer(layers + i, s, hidden, first + i);
 }
 
 /* Whole panels, and never a power of two: rows that far apart would evict each other from the cache. */

@@ -74,7 +74,7 @@ def library() -> ctypes.CDLL | None:
     kernels.mm_lanes.restype = kernels.mm_scratch.restype = kernels.mm_attention_scratch.restype = c_int64
     kernels.mm_linear.argtypes = [POINTER(_Matrix), c_void_p, c_void_p, c_int64, c_int64, c_int64]
     kernels.mm_scratch.argtypes = [POINTER(_Layer), POINTER(_Step)]
-    kernels.mm_layer.argtypes = [POINTER(_Layer), POINTER(_Step), c_void_p, c_int64]
+    kernels.mm_layers.argtypes = [POINTER(_Layer), c_int64, POINTER(_Step), c_void_p, c_int64]
     kernels.mm_attention_scratch.argtypes = [c_int64, c_int64]
     kernels.mm_attention.argtypes = [*[c_void_p] * 4, *[c_int64] * 4, c_double, c_void_p, c_int64]
     kernels.mm_gelu.argtypes = [c_void_p, c_void_p, c_int64, c_int64]
@@ -144,7 +144,7 @@ class Matrix:
 
 
 class FusedLayer:
-    """A whole decoder layer in one call, which spares a step some twenty operators per layer."""
+    """A decoder layer as the kernel takes it."""
 
     def __init__(
         self,
@@ -154,16 +154,27 @@ class FusedLayer:
         epsilon: float,
         scale: float,
     ) -> None:
-        self._kernels = _kernels()
         self._held = (matrices, [None if norm is None else norm.detach().contiguous() for norm in norms])
-        self._struct = _Layer(*(m.struct for m in matrices), *map(_address, self._held[1]), *shape, epsilon, scale)
+        self.struct = _Layer(*(m.struct for m in matrices), *map(_address, self._held[1]), *shape, epsilon, scale)
 
-    def __call__(self, layer: int, hidden: Tensor, metadata: AttentionMetadata) -> Tensor:
+
+class FusedLayers:
+    """Runs whole layers in one call, which spares a step some twenty operators per layer."""
+
+    def __init__(self, layers: Sequence[FusedLayer]) -> None:
+        self._kernels = _kernels()
+        self._held = layers
+        self._structs = (_Layer * len(layers))(*(layer.struct for layer in layers))
+        self._widest = max(self._structs, key=lambda own: own.qkv.outputs + 2 * own.out.inputs + own.down.inputs)
+
+    def __call__(self, layers: range, hidden: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """Some neighbouring layers that share `metadata`."""
         hidden = hidden.contiguous()
         if metadata.native is None:
             metadata.native = self._describe(hidden, metadata)
         step, _ = metadata.native
-        self._kernels.mm_layer(self._struct, step, hidden.data_ptr(), layer - metadata.group.layers.start)
+        first = layers.start - metadata.group.layers.start
+        self._kernels.mm_layers(self._structs[layers.start], len(layers), step, hidden.data_ptr(), first)
         return hidden
 
     def _describe(self, hidden: Tensor, metadata: AttentionMetadata) -> tuple[_Step, list[Any]]:
@@ -180,7 +191,7 @@ class FusedLayer:
         places = np.ascontiguousarray(np.column_stack([lanes[metadata.packing.item], group.entries]), np.int64)
         sizes = (len(hidden), metadata.mask.shape[1], torch.get_num_threads())
         step = _Step(*sizes, places.ctypes.data, *map(_address, tables))
-        scratch = hidden.new_empty(self._kernels.mm_scratch(self._struct, step))
+        scratch = hidden.new_empty(self._kernels.mm_scratch(self._widest, step))
         step.scratch = scratch.data_ptr()
         return step, [places, *tables, scratch]
 
