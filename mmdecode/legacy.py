@@ -76,7 +76,7 @@ class Engine(metaclass=ABCMeta):  # noqa: B024
             length_penalty=beams.length_penalty,
             early_stopping=beams.early_stopping,
         )
-        return replace(request, params=params, methods=self.methods)
+        return replace(request, params=params, methods=self.methods, made_for=None)
 
 
 # What hooks are handed today passes `isinstance` under the old names.

@@ -54,6 +54,7 @@ class Call(InputProcessor):
             one_call(self.methods, several, config), max_requests=batch_size, runtime=runtime, compile=compile
         )
         self.engine = Engine(adapter, config, memory=memory)
+        self.own_methods = list(self.methods)
         self.methods += default_drafter(self.engine, self.methods, self.pattern.params.num_beams, draft)
         self.engine.check(replace(self.pattern, methods=self.methods))
 

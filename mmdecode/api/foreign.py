@@ -6,6 +6,7 @@ from contextlib import suppress
 from types import CellType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase, ProcessorMixin
 
@@ -61,8 +62,23 @@ def _copy_processor(processor: Any) -> Any:
 
 
 def _copy_criterion(criterion: Any) -> Any:
-    """One that cannot be copied holds a lock or an event: it listens to another thread, for all requests."""
+    """One that a call does not change stays shared: it may be the caller's switch for cancelling.
+
+    So does one that cannot be copied, since it holds a lock or an event.
+    """
     try:
-        return _copy(criterion)
+        return _copy(criterion) if _keeps_state(_copy(criterion)) else criterion
     except TypeError:
         return criterion
+
+
+def _keeps_state(criterion: Any) -> bool:
+    if is_stateless(criterion) or isinstance(criterion, FunctionType):
+        return False
+    state = getattr(getattr(criterion, "__self__", criterion), "__dict__", {})
+    before = repr(state)
+    try:
+        criterion(torch.zeros(1, 2, dtype=torch.long), None)
+    except Exception:  # it wants real input, so nothing is known of it
+        return True
+    return repr(state) != before

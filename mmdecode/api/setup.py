@@ -156,9 +156,17 @@ class HFGenerationSetup:
         config = self.config
         limits = [item.max_length for item in self.criteria if type(item) is MaxLengthCriteria]
         ends = [item.eos_token_id.tolist() for item in self.criteria if type(item) is EosTokenCriteria]
+        stops = [text for item in self.criteria if type(item) is StopStringCriteria for text in item.stop_strings]
         return SamplingParams(
             max_new_tokens=max(1, min(limits, default=config.max_length) - self.ids.shape[1]),
             temperature=(config.temperature or 1.0) if config.do_sample else 0.0,
+            top_k=(config.top_k or 0) if config.do_sample else 0,
+            top_p=min(config.top_p, 1.0) if config.do_sample and config.top_p is not None else 1.0,
+            min_p=(config.min_p or 0.0) if config.do_sample else 0.0,
+            repetition_penalty=config.repetition_penalty or 1.0,
+            no_repeat_ngram_size=max(0, config.no_repeat_ngram_size or 0),
+            min_new_tokens=max(0, config.min_new_tokens or 0),
+            stop_strings=tuple(filter(None, stops)),
             num_beams=config.num_beams,
             length_penalty=config.length_penalty,
             early_stopping=config.early_stopping,

@@ -97,9 +97,14 @@ class HFProcessors:
         return self.pure and not self.criteria
 
     @property
+    def reads_limit(self) -> bool:
+        """Whether one was told the answer's greatest length."""
+        return any(type(item) is generation.ForcedEOSTokenLogitsProcessor for item in self.processors)
+
+    @property
     def binds_rows(self) -> bool:
-        """Whether several requests must advance together."""
-        return self.lockstep and len(self.prompts) > 1
+        """Whether several requests share every pass. A processor takes the whole batch once per distinct length."""
+        return not self.pure and len(self.prompts) > 1
 
     def warp(self, scores: Tensor) -> Tensor:
         """Only the pure processors: exact if there are no others, and a fair guess otherwise."""

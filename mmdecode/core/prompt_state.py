@@ -8,6 +8,7 @@ from typing import Protocol
 from torch import Tensor
 
 from mmdecode.core.prompt import EmbeddedPrompt, Layout
+from mmdecode.errors import require
 
 
 class AttentionReader(Protocol):
@@ -58,15 +59,22 @@ class PromptState:
             self.embedded = self._embed()
         return self.embedded
 
-    def steer(self, steering: Iterator[int]) -> None:
+    def steer(self, steering: Iterator[int] | None) -> None:
         """Run a dropper as far as it goes before the decoder."""
-        self._steering = steering
-        self.resume_at = next(steering, None)
+        self._steering = iter(steering or ())  # a `drop` that never yields is a plain function
+        self._advance(0)
 
     def resume(self, layer: int) -> None:
         """Run the dropper until it waits for a later layer."""
         while self.resume_at == layer:
-            self.resume_at = next(self._steering, None)
+            self._advance(layer)
+
+    def _advance(self, layer: int) -> None:
+        self.resume_at = next(self._steering, None)
+        require(
+            self.resume_at is None or layer <= self.resume_at <= self.depth,
+            f"A dropper yielded layer {self.resume_at}, which will never come. It may yield {layer} to {self.depth}.",
+        )
 
     def keep(self, index: Tensor, renumber: bool = False) -> None:
         """Remove all but the tokens at `index` from the layers still to come."""

@@ -21,7 +21,7 @@ from mmdecode.engine import tasks
 from mmdecode.engine.config import EngineConfig
 from mmdecode.engine.executor import Executor, Scored
 from mmdecode.engine.intake import Intake
-from mmdecode.engine.scheduler import Scheduler
+from mmdecode.engine.scheduler import Scheduler, release_memory
 from mmdecode.engine.state import SequenceGroup, Status, by_batch, by_methods
 from mmdecode.errors import is_out_of_memory, require
 from mmdecode.runner.selection import make_runner
@@ -57,13 +57,17 @@ class Engine:
         self.scheduler.token_bytes = self.runner.runtime.token_bytes
         self.is_broken = False  # whether an exception has come out of `step`
         self._side_requests = tasks.SideRequests()
-        self._groups: dict[RequestId, SequenceGroup] = {}
+        self._requests: dict[RequestId, SequenceGroup] = {}  # the caller's unfinished ones
+        self._begun: dict[RequestId, SequenceGroup] = {}  # those that have been admitted once, side requests included
+        self._aborted: set[RequestId] = set()
         self._ids = count()
+        self._is_stepping = False
+        self._is_looping = False
         self._short_of_memory = False  # whether an allocation has failed in this step
 
     def __len__(self) -> int:
         """How many of the caller's requests are unfinished."""
-        return sum(not group.depth for group in self._groups.values())
+        return len(self._requests)
 
     def add(self, request: Request) -> RequestId:
         """Queue a request. What cannot work is refused here, and nothing heavy is done."""
@@ -76,43 +80,53 @@ class Engine:
     @torch.no_grad()
     def abort(self, id: RequestId) -> None:
         """Drop a request and free what it holds. It gives no further output. One that has finished is ignored."""
-        if group := self._groups.get(id):
-            group.row.stats.finish_reason = "abort"
-            self._release(group)
+        self._aborted.add(id)
+        if not self._is_stepping:  # a hook may call this, and the pass that it is part of must end first
+            self._release_aborted()
 
     @torch.no_grad()
     def step(self) -> list[RequestOutput]:
         """Run one decoding pass and one prefill, if there is such work. Returns an output per request with news."""
         require(not self.is_broken, "This engine was interrupted in the middle of a step. Make a new one.")
+        require(not self._is_stepping, "A hook cannot step the engine that calls it. Yield a side request instead.")
         try:
+            self._is_stepping = True
             return self._step()
         except BaseException:
             self.is_broken = True
             raise
+        finally:
+            self._is_stepping = False
 
     def _step(self) -> list[RequestOutput]:
+        self._release_aborted()
         self._decode(self.scheduler.decoding())
         while group := self.scheduler.admit():
             self._begin(group)
         self._prefill(self.scheduler.prefilling())
+        self._advance_tasks()
+        self._recover_memory()
         outputs = self._collect()
         self._keep_to_budget()
         return outputs
 
     def steps(self, requests: Iterable[Request]) -> Generator[list[RequestOutput], None, None]:
         """`step` until all is done, taking `requests` only as there are places. Leaving early aborts them."""
+        require(not self._is_looping, "Another `run` or `steps` is going on, and would lose its outputs. Use `add`.")
         source = iter(requests)
         unfinished: set[RequestId] = set()
         try:
+            self._is_looping = True
             while True:
                 while len(self) < self.scheduler.max_requests and (request := next(source, None)) is not None:
                     unfinished.add(self.add(request))
-                if not self._groups:
+                if not self._requests:
                     return
                 outputs = self.step()
                 unfinished -= {output.id for output in outputs if output.finished}
                 yield outputs
         finally:
+            self._is_looping = False
             for id in unfinished:
                 with suppress(Exception):  # it must not hide the error that led here
                     self.abort(id)
@@ -126,7 +140,8 @@ class Engine:
                     yield replace(output, new_tokens=tuple(output.tokens), new_text=text)
 
     def clear_caches(self) -> None:
-        """Forget the encoded images and the finished requests' keys and values."""
+        """Forget the encoded images, the finished requests' keys and values, and their methods."""
+        self.intake.clear()
         self.executor.prefix_cache.clear()
         if self.memory is not None:
             self.memory.clear()
@@ -135,11 +150,13 @@ class Engine:
 
     def _submit(self, request: Request, depth: int) -> SequenceGroup:
         group = self.intake.accept(next(self._ids), request, depth)
-        self._groups[group.id] = group
+        if not depth:
+            self._requests[group.id] = group
         self.scheduler.add(group)
         return group
 
     def _begin(self, group: SequenceGroup) -> None:
+        self._begun[group.id] = group
         if group.branches:  # it has been here before
             self._embed(group)
         else:
@@ -253,31 +270,62 @@ class Engine:
         self.scheduler.requeue(group)
         group.reset(self.intake.methods_for(group.request, shared=not alone))
 
+    def _recover_memory(self) -> None:
+        """After a failed allocation: make room, and let the requests that it has failed start again."""
+        scheduler = self.scheduler
+        is_crowded = len(scheduler.running) > 1 and scheduler.max_requests > 1
+        failed = [group for group in self._begun.values() if is_out_of_memory(group.row.error)]
+        retried = [group for group in failed if group.can_restart and (is_crowded or not group.has_failed_alone)]
+        for group in retried:
+            if group.status is Status.FINISHED:  # a side request of one that has just started again
+                continue
+            group.has_failed_alone = not is_crowded
+            self._restart(group, alone=False)
+        if retried or self._short_of_memory:
+            self._short_of_memory = False
+            self.clear_caches()
+            release_memory(self.adapter.device)
+            if is_crowded:
+                scheduler.max_requests = scheduler.max_requests // 2
+        elif failed:
+            scheduler.max_requests = self.config.max_requests  # the fault was one request's size, not their number
+
     # A request's way out
 
-    def _collect(self) -> list[RequestOutput]:
-        """Side requests come first, so that whoever waits for one goes on in the same step."""
-        outputs = []
-        crowded = len(self.scheduler.running) > 1 and self.scheduler.max_requests > 1
-        for group in sorted(self._groups.values(), key=lambda own: own.priority):
+    def _advance_tasks(self) -> None:
+        """Side requests come first, so that a hook which waits for one goes on in the same step."""
+        for group in sorted(self._begun.values(), key=lambda group: group.priority):
             if group.task is not None and group.row.error is None:
                 self._side_requests.advance(group, self._submit)
-            if is_out_of_memory(group.row.error) and crowded and group.can_restart:
-                self._short_of_memory = True
-                self._restart(group, alone=False)
-            elif group.is_over and group.status is not Status.FINISHED:
+            if group.depth and group.is_over and not is_out_of_memory(group.row.error):
+                self._release(group)
+
+    def _collect(self) -> list[RequestOutput]:
+        outputs = []
+        self._release_aborted()
+        for group in list(self._begun.values()):
+            if group.is_over:
                 self._release(group)
             if not group.depth and (output := group.news()):
                 outputs.append(output)
         return outputs
 
+    def _release_aborted(self) -> None:
+        while self._aborted:
+            if group := self._requests.get(self._aborted.pop()):
+                group.row.stats.finish_reason = "abort"
+                self._release(group)
+
     def _release(self, group: SequenceGroup) -> None:
+        if group.status is Status.FINISHED:
+            return
+        self.scheduler.remove(group)
+        self._side_requests.forget(group)
+        self._requests.pop(group.id, None)
+        self._begun.pop(group.id, None)
         self._clean_up(group, remember=group.row.error is None and not self.is_broken)
         if group.row.error is not None:
             group.row.stats.finish_reason = "error"
-        self.scheduler.remove(group)
-        self._side_requests.forget(group)
-        del self._groups[group.id]
 
     def _clean_up(self, group: SequenceGroup, remember: bool) -> None:
         self.executor.free(group, remember)
@@ -285,16 +333,13 @@ class Engine:
         group.row.state = {}
         group.row.guide_states = []
         group.branches = []
-        children, group.awaited, group.task = group.awaited, [], None
+        group.task = None
+        children, group.awaited = group.awaited, []
         for child in children:
-            if not any(child in other.awaited for other in self._groups.values()):
-                self.abort(child.id)
+            if not any(child in other.awaited for other in self._begun.values()):
+                self._release(child)
 
     def _keep_to_budget(self) -> None:
-        if self._short_of_memory:
-            self._short_of_memory = False
-            self.scheduler.max_requests = max(1, self.scheduler.max_requests // 2)
-            self.clear_caches()
         for group in self.scheduler.surplus():
             self._preempt(group)
         while self.scheduler.is_over_budget():

@@ -125,6 +125,7 @@ class Executor:
         outputs: list[Output] = []
         offsets = {}
         for group in groups:
+            # The node that a prefill scores is `TRUNK`.
             offsets[group.row] = [len(outputs) + number - TRUNK for number in range(len(group.branches))]
             outputs += [branch.output for branch in group.branches if branch.output is not None]
         return Scored(Output.join(outputs), offsets)

@@ -17,7 +17,7 @@ from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request, RequestId
 from mmdecode.engine.config import EngineConfig
 from mmdecode.engine.detokenizer import StrippedText
-from mmdecode.engine.methods import MethodGroup, beam_width
+from mmdecode.engine.methods import MethodGroup, beam_width, identity
 from mmdecode.engine.state import SequenceGroup
 from mmdecode.engine.tasks import check_length
 from mmdecode.errors import UnsupportedError, require
@@ -79,9 +79,12 @@ class Intake:
         )
         return replace(request, processors=HFProcessors(given.prompts, given.processors, given.criteria, given.pad))
 
+    def clear(self) -> None:
+        self._method_groups.clear()
+
     def methods_for(self, request: Request, shared: bool = True) -> MethodGroup:
         """The checked set of a request's methods. Requests with the very same objects and beams share it."""
-        key = (*map(id, request.methods), request.params.beams)
+        key = (*(identity(method, self.adapter.depth) for method in request.methods), request.params.beams)
         if shared and key in self._method_groups:
             self._method_groups.move_to_end(key)
             return self._method_groups[key]
@@ -109,16 +112,19 @@ class Intake:
         beams = beam_width(request.methods, params.num_beams if params.num_beams > 1 else None) or 1
         params = replace(params, seed=seed, end_tokens=ends, num_beams=beams)
         processors = request.processors or processors_for(params, request.prompt, self.adapter)
-        return replace(request, params=params, processors=processors)
+        return replace(request, params=params, processors=processors, made_for=(request.prompt, params))
 
 
 def _check_unchanged(request: Request) -> None:
     """Given processors would go on following the prompt and the settings that they were made for."""
-    if request.processors is not None and request.made_for is not None:
-        prompt, params = request.made_for
-        same_params = replace(request.params, seed=params.seed, max_new_tokens=params.max_new_tokens) == params
-        require(
-            same_params and (request.processors.shareable or request.prompt.ids == prompt.ids),
-            "This request was changed after vlm.request made it. Only its seed and max_new_tokens may be: give the "
-            "rest to vlm.request, or build an mm.Request(prompt, params) of your own.",
-        )
+    if request.processors is None or request.made_for is None:
+        return
+    prompt, params = request.made_for
+    now = replace(request.params, seed=params.seed)
+    if not request.processors.reads_limit:
+        now = replace(now, max_new_tokens=params.max_new_tokens)
+    require(
+        now == params and (request.processors.shareable or request.prompt.ids == prompt.ids),
+        "This request was changed after its logits processors were made. Give the changes to vlm.request, or build "
+        "a new mm.Request(prompt, params).",
+    )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from inspect import ismethod
+from inspect import ismethod, signature
 
 from mmdecode.core.context import MethodContext
 from mmdecode.core.method import Drafter, Dropper, Guard, Guide, Intervention, Method, Search
@@ -43,6 +43,15 @@ def beam_width(methods: Sequence[object], asked: int | None) -> int | None:
     return asked
 
 
+def identity(method: object, depth: int) -> Hashable:
+    """The object, and what a `MethodGroup` reads from it only once, in case a setting has been changed since."""
+    if not isinstance(method, Method):
+        return id(method)
+    edited = method.layers(depth) if isinstance(method, Intervention) else ()
+    size = method.size if isinstance(method, Drafter) else None
+    return id(method), frozenset(method.taps(depth)), frozenset(method.prompt_taps(depth)), frozenset(edited), size
+
+
 def needs(method: Method) -> set[Feature]:
     """Those of every slot that it fills."""
     return {
@@ -74,20 +83,23 @@ class MethodGroup:
         self.search = self._search(runner)
         object.__setattr__(self.context, "search", self.search)  # it could be made only from the context
         self.proposers = self.search.drafts.proposers if isinstance(self.search, TreeSampler) else []
+        self._rewinds = self._hooks("rewind", arguments=2)
+        self._releases = self._hooks("release", arguments=1)
 
     def rewind(self, row: RequestState, length: int) -> None:
-        for hook in self._hooks("rewind"):
+        for hook in self._rewinds:
             hook(row, length)
 
     def release(self, row: RequestState) -> None:
-        for hook in self._hooks("release"):
+        for hook in self._releases:
             with row.catching():
                 hook(row)
 
-    def _hooks(self, name: str) -> list[Callable[..., None]]:
-        """A drafter may be its own proposer, and is then told once. A setting of that name is no hook."""
-        listeners = {id(own): own for own in (*self.methods, *self.proposers)}
-        return [getattr(own, name) for own in listeners.values() if ismethod(getattr(own, name))]
+    def _hooks(self, name: str, arguments: int) -> list[Callable[..., None]]:
+        """A drafter may be its own proposer, and is then told once. A plug-in may use the name for something else."""
+        listeners = {id(listener): listener for listener in (*self.methods, *self.proposers)}
+        hooks = (getattr(listener, name) for listener in listeners.values())
+        return [hook for hook in hooks if ismethod(hook) and _takes(hook, arguments)]
 
     def _search(self, runner: ModelRunner) -> Search:
         context, width = self.context, self.context.beams.width
@@ -107,6 +119,14 @@ class MethodGroup:
                     f"{walker.name} {verb} for greedy decoding and sampling, not for {rival}. Leave one of them out."
                 )
         return search
+
+
+def _takes(hook: Callable[..., None], arguments: int) -> bool:
+    try:
+        signature(hook).bind(*range(arguments))
+    except TypeError:
+        return False
+    return True
 
 
 def _edited_layers(method: Intervention, depth: int) -> frozenset[int]:

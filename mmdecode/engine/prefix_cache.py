@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from mmdecode.runner.interface import ModelRunner, SeqId
 from mmdecode.runner.masks import block_around
 
 BLOCK = 16  # tokens per hash, and the fewest that are worth sharing
+_CANDIDATES = 8  # compared per block; they all share it, so they differ by less than one
 _CHECKSUM_ROWS = 512  # at a time
 
 Labels = NDArray[np.int64]  # [T, columns]: the two-way block, the checksum, then the positions
@@ -123,7 +125,7 @@ class PrefixCache:
     def keep(self, prefix: CachedPrefix) -> None:
         """Copy the shareable tokens of a sequence that is about to be freed, unless they are kept already."""
         length = prefix.shareable
-        offers = {own: offered for own, offered in self._offers(prefix, length).items() if own in self._kept}
+        offers = self._offers(prefix, length, among=self._kept)
         if length < BLOCK or length * self.runner.runtime.token_bytes > self.limit or length in offers.values():
             return
         prefix.seq = self.runner.fork(prefix.seq, length)
@@ -141,11 +143,16 @@ class PrefixCache:
         for prefix in list(self._kept):
             self._evict(prefix)
 
-    def _offers(self, new: CachedPrefix, most: int) -> dict[CachedPrefix, int]:
-        """From the candidates that share most blocks, and so one block less than the best match at worst."""
+    def _offers(
+        self, new: CachedPrefix, most: int, among: Collection[CachedPrefix] | None = None
+    ) -> dict[CachedPrefix, int]:
+        """How many tokens the likeliest candidates offer, those that share most blocks first."""
         offers: dict[CachedPrefix, int] = {}
         for blocks, block in reversed(list(enumerate(new.hashes, 1))):
-            offers |= {own: own.offers(new, most) for own in self._by_hash.get(block, ()) if own not in offers}
+            candidates = (own for own in self._by_hash.get(block, ()) if among is None or own in among)
+            for candidate in islice(candidates, _CANDIDATES):
+                if candidate not in offers:
+                    offers[candidate] = candidate.offers(new, most)
             if max(offers.values(), default=0) > blocks * BLOCK:
                 break
         return offers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from bisect import insort
 from collections.abc import Callable, Sequence
@@ -19,6 +20,12 @@ def free_memory(device: torch.device) -> float:
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
     return psutil.virtual_memory().available if device.type in ("cpu", "mps") else math.inf
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type in ("cuda", "mps"):
+        torch.get_device_module(device).empty_cache()
 
 
 class Scheduler:
@@ -68,7 +75,8 @@ class Scheduler:
         """Those of `groups` that need not wait for another row of their batch, with which they share a processor."""
         if not any(group.request.rules.binds_rows for group in groups):
             return list(groups)
-        others = (group for group in (*self.waiting, *self.running) if group not in groups and not group.is_over)
+        ready = set(groups)
+        others = (group for group in (*self.waiting, *self.running) if group not in ready and not group.is_over)
         held = {group.request.rules for group in others if group.request.rules.binds_rows}
         return [group for group in groups if group.request.rules not in held]
 
@@ -83,17 +91,20 @@ class Scheduler:
     def victim(self) -> SequenceGroup | None:
         """The last in priority that holds some cache. The first is never one, so some request always gets on."""
         holders = [group for group in self.running if any(branch.seq is not None for branch in group.branches)]
-        return next((group for group in holders[:0:-1] if not group.request.rules.binds_rows), None)
+        return next((group for group in reversed(holders[1:]) if not group.request.rules.binds_rows), None)
 
     def surplus(self) -> list[SequenceGroup]:
         """The running requests for which there is no place any more."""
         own = [group for group in self.running if not group.depth and not group.request.rules.binds_rows]
         return [group for group in own[self.max_requests :] if group.task is None]
 
+    def _count(self, depth: int) -> int:
+        return sum(group.depth == depth for group in self.running)
+
     def _has_room(self, group: SequenceGroup) -> bool:
         if group.request.rules.binds_rows:
             return True  # the rest of its batch could not go on without it
-        if sum(own.depth == group.depth for own in self.running) >= self.max_requests:
+        if len(self.running) >= self.max_requests and self._count(group.depth) >= self.max_requests:
             return False
         active = [own for own in self.running if own.task is None]
         if not active:

@@ -53,6 +53,7 @@ class SequenceGroup:
     text: StrippedText | None = None
     sent: int = 0  # tokens handed to the caller
     is_paid_for: bool = False  # for a side request: whether its passes are in some parent's statistics
+    has_failed_alone: bool = False  # for lack of memory, with no other request to blame
     status: Status = Status.WAITING
 
     def __post_init__(self) -> None:

@@ -76,8 +76,8 @@ class SideRequests:
                     self._spawn(group, submit)
 
     def forget(self, group: SequenceGroup) -> None:
-        if self._shared.get(group.request.share_key) is group:
-            del self._shared[group.request.share_key]
+        if self._shared.get((group.depth, group.request.share_key)) is group:
+            del self._shared[group.depth, group.request.share_key]
 
     def _reply(self, group: SequenceGroup) -> RequestOutput | list[RequestOutput] | None:
         if group.asked is None:
@@ -97,7 +97,8 @@ class SideRequests:
         for request in group.asked if isinstance(group.asked, Sequence) else [group.asked]:
             if not isinstance(request, Request):
                 raise MMDecodeError(f"A hook may yield an mm.Request or a list of them, not {type(request).__name__}.")
-            child = self._shared.get(request.share_key) or submit(request, group.depth + 1)
+            key = (group.depth + 1, request.share_key)  # at one depth only, so that no request can wait for itself
+            child = self._shared.get(key) or submit(request, group.depth + 1)
             if request.share_key is not None:
-                self._shared[request.share_key] = child
+                self._shared[key] = child
             group.awaited.append(child)

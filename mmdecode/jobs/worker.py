@@ -114,8 +114,8 @@ class Worker:
         for output in self.engine.run(self._requests(tasks, report)):
             report(output.tag, self._result(output))
             if scheduler.max_requests < batch_size:
-                batch_size = scheduler.max_requests
-                self.notify(f"Out of memory; going on with batches of {batch_size}.")
+                self.notify(f"Out of memory; going on with batches of {scheduler.max_requests}.")
+            batch_size = scheduler.max_requests
             if time.monotonic() - self._saved > _SAVE_SECONDS:
                 self.save_table()
         self.engine.executor.prefix_cache.clear()  # the next tasks are about other photos

@@ -223,10 +223,12 @@ class PrefillContext:
         edits = attention.score_edits(chunk.item.edits, layer)
         if not edits:
             return
-        # The prompt's last token is a block by itself, since it may have more edits than the others.
         stop, last = chunk.tokens.stop, len(chunk.prompt.prefix) - 1
-        tops = [*range(min(map(chunk.first_edited, edits)), min(stop, last), attention.QUERY_BLOCK), min(stop, last)]
-        for tokens in filter(None, map(range, tops, [*tops[1:], stop])):
+        earlier = range(min(map(chunk.first_edited, edits)), min(stop, last))
+        blocks = [earlier[at : at + attention.QUERY_BLOCK] for at in range(0, len(earlier), attention.QUERY_BLOCK)]
+        if stop > last:  # the prompt's last token is a block by itself, since it may have more edits than the others
+            blocks.append(range(last, stop))
+        for tokens in blocks:
             rows = slice(tokens.start - chunk.start, tokens.stop - chunk.start)
             window = self.runtime.window(layer)
             visible = _visible(chunk.prompt.layout, np.array(tokens), np.arange(stop), window, entry.device)

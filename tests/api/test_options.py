@@ -116,7 +116,7 @@ ERRORS = [
 ]
 
 
-@pytest.mark.parametrize("options", ERRORS, ids=str)
+@pytest.mark.parametrize("options", ERRORS, ids=lambda options: next(iter(options)))
 def test_a_streamer_is_ended_once_after_any_error(options):
     model, processor = tiny.shared("llava")
     batch, streamers = tiny.inputs(processor), [Streamer(), Streamer()]

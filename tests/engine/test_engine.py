@@ -167,7 +167,88 @@ def test_a_plain_call_raises_the_error_and_releases_its_requests():
     assert not fragile.held
 
 
-def test_an_interrupted_engine_says_so(monkeypatch):
+def test_a_hook_may_abort_any_request():
+    vlm = tiny.vlm("llava")
+    engine = mm.Engine(vlm)
+
+    class Aborting(mm.VCD):
+        def start(self, row):
+            engine.abort(0)
+            engine.abort(1)
+
+    requests = [vlm.request(PICTURE, methods=own, max_new_tokens=4, seed=0) for own in (Aborting(), None, None)]
+    (output,) = engine.run(requests)
+    assert (output.id, output.tokens) == (2, vlm.ask(PICTURE, max_new_tokens=4).tokens)
+
+
+def test_a_second_loop_cannot_take_the_first_ones_outputs():
+    vlm = tiny.vlm("llava")
+    engine, request = mm.Engine(vlm), vlm.request(PICTURE, max_new_tokens=2)
+    outer = engine.run([request] * 2)
+    next(outer)
+    with pytest.raises(mm.MMDecodeError, match="Use `add`"):
+        next(engine.run([request]))
+    assert len(list(outer)) == len(list(engine.run([request]))) == 1
+
+
+def test_a_setting_changed_between_requests_takes_effect():
+    class Movable(mm.Intervention):
+        layer = 0
+
+        def layers(self, depth):
+            return [self.layer]
+
+        def edit_hidden(self, hidden, site):
+            return Steer().edit_hidden(hidden, site)
+
+    vlm, method = tiny.vlm("llava"), Movable()
+    engine = mm.Engine(vlm)
+    for layer in (0, 2):
+        method.layer = layer
+        (output,) = engine.run([vlm.request(PICTURE, methods=method, max_new_tokens=8)])
+        assert output.tokens == vlm.ask(PICTURE, methods=Steer(layer=layer), max_new_tokens=8).tokens
+
+
+def test_a_dropper_cannot_wait_for_a_layer_that_never_comes():
+    class Late(mm.Dropper):
+        def drop(self, segment):
+            yield 8
+
+    with pytest.raises(mm.MMDecodeError, match="may yield 0 to 4"):
+        tiny.vlm("llava").ask(PICTURE, methods=Late())
+
+
+def test_one_request_that_is_too_large_does_not_shrink_the_batch_for_good(monkeypatch):
+    vlm, prefill = tiny.vlm("llava"), LayerRunner.prefill
+
+    def cramped(self, items, taps=()):
+        if any(item.stop > 200 for item in items):
+            raise MemoryError
+        return prefill(self, items, taps)
+
+    monkeypatch.setattr(LayerRunner, "prefill", cramped)
+    engine = mm.Engine(vlm)
+    outputs = finished(engine, [vlm.request(PICTURE, text, max_new_tokens=3) for text in ("A?", "long " * 50, "B?")])
+    assert [type(output.error) for output in outputs] == [type(None), MemoryError, type(None)]
+    assert engine.scheduler.max_requests == 8
+
+
+def test_a_criterion_that_is_a_switch_stays_the_callers():
+    class Switch:
+        on = False
+
+        def __call__(self, ids, scores, **_):
+            return torch.tensor([self.on])
+
+    switch = Switch()
+    stream = tiny.vlm("llava").chat(stopping_criteria=[switch], max_new_tokens=30, **NEVER_ENDS).stream(PICTURE)
+    next(stream)
+    switch.on = True
+    list(stream)
+    assert stream.answer.stats.finish_reason == "stop" and len(stream.answer.tokens) < 5
+
+
+def test_an_interrupted_engine_says_so():
     vlm = tiny.vlm("llava")
     engine = mm.Engine(vlm)
 

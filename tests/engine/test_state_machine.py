@@ -138,12 +138,12 @@ class Serving(RuleBasedStateMachine):
             if self.expected:
                 self.step()
         assert not self.expected and not self.engine.scheduler.running and not self.engine.scheduler.waiting
-        self.engine.clear_caches()
-        assert (self.engine.runner.sequences, self.engine.runner.allocated_bytes) == (0, 0)
         assert not FRAGILE.held
         for kind in ("evicted", "guarded", "guarded again"):
             (proposer,) = self.engine.intake.methods_for(request(kind, 0)).proposers
             assert not proposer.runner.runner.sequences
+        self.engine.clear_caches()
+        assert (self.engine.runner.sequences, self.engine.runner.allocated_bytes) == (0, 0)
 
 
 TestServing = Serving.TestCase

@@ -60,7 +60,7 @@ def command(
     repetition_penalty: flags.RepetitionPenalty = None,
     batch_size: flags.BatchSize = Settings.batch_size,
     cache_mb: Annotated[
-        int, Option(min=1, metavar="N", help="Memory for encoded images, and again for cached prompts.")
+        int, Option(min=1, metavar="N", help="Memory for encoded images. Each set has half as much for cached prompts.")
     ] = Settings.cache_mb,
     draft: Annotated[
         bool | None,
