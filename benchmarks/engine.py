@@ -49,12 +49,12 @@ def side(checkout: Path, *model: str) -> Iterator[Side]:
         yield Side(process)
 
 
-def speed(peer: Side, ours: Side, photos: Sequence[Path], count: int) -> None:
+def speed(peer: Side, ours: Side, photos: Sequence[Path], count: int, cases: Sequence[str]) -> None:
     print("| Decoding | Peer, tokens/s | Ours, tokens/s | Speed-up | Same tokens |\n|---|---|---|---|---|")
-    for name, (methods, batch) in _DECODING.items():
-        first, *groups = (
-            photos[at * batch :][:batch] for at in range(1 + max(2, count // batch * 2 if batch > 1 else count))
-        )
+    for name in cases:
+        methods, batch = _DECODING[name]
+        rounds = count if batch == 1 else max(2, count // 2)
+        first, *groups = (photos[at * batch :][:batch] for at in range(1 + rounds))
         runs = interleave(
             {"peer": partial(peer.do, "decode", methods), "ours": partial(ours.do, "decode", methods)}, groups, [first]
         )
@@ -116,6 +116,7 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, default=Path())
     parser.add_argument("--peer", type=Path, required=True, help="a checkout")
     parser.add_argument("--count", type=int, default=10, help="photos")
+    parser.add_argument("--case", dest="cases", action="append", choices=_DECODING, help="of speed; by default all")
     parser.add_argument("--model", help="by default, mmdecode's")
     given = parser.parse_args()
     photos = sorted(given.photos.resolve().glob("*.jpg"))
@@ -123,7 +124,7 @@ def main() -> None:
     with ExitStack() as stack:
         peer, ours = (stack.enter_context(side(own, *filter(None, [given.model]))) for own in (given.peer, _HERE))
         parts = {
-            "speed": partial(speed, peer, ours, photos, given.count),
+            "speed": partial(speed, peer, ours, photos, given.count, given.cases or [*_DECODING]),
             "chat": partial(chat, peer, ours, photos, given.count),
             "cache": partial(cache, peer, ours),
             "memory": partial(memory, given.peer, max(1, given.count // 5)),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import mmdecode as mm
+from mmdecode.checking.measure import Stopwatch
 
 _CAPTION, _FOLLOW_UP = "Please describe this image in detail.", "What colours stand out?"
 _TOKENS = 128
@@ -19,19 +20,6 @@ _TOKENS = 128
 @remembered
 def vlm() -> Any:
     return mm.load(*sys.argv[1:], device="cpu")
-
-
-class Stopwatch:
-    """A streamer. It is handed the prompt, and then each position once the whole batch has it."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: Any) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
 
 
 def decode(methods: str | None, photos: list[str]) -> dict[str, Any]:
@@ -51,7 +39,7 @@ def decode(methods: str | None, photos: list[str]) -> dict[str, Any]:
     )
     options = {"max_new_tokens": _TOKENS, "eos_token_id": None, "seed": 0, "streamer": watch}
     ids = mm.generate(vlm().model, **inputs, methods=methods, **options)
-    return {"seconds": watch.times[-1] - watch.times[1], "tokens": ids[:, -_TOKENS:].tolist()}
+    return {"seconds": watch.seconds[1] * (_TOKENS - 1), "tokens": ids[:, -_TOKENS:].tolist()}
 
 
 def _first_piece(start: Any) -> dict[str, Any]:

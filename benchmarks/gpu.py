@@ -12,7 +12,8 @@ import torch
 import transformers as tf
 
 import mmdecode as mm
-from benchmarks.timing import interleave, machine, now, ratio
+from benchmarks.timing import interleave, machine, ratio
+from mmdecode.checking.measure import Stopwatch
 
 _IMAGE_TOKEN, _TEXT_TOKENS = 32000, 30
 
@@ -33,22 +34,9 @@ def batch(model: Any, rows: int) -> dict[str, torch.Tensor]:
     return {name: values.to(model.device) for name, values in inputs.items()}
 
 
-class Stopwatch:
-    """A streamer. It is handed the prompt, and then each position of the batch."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: Any) -> None:
-        self.times.append(now())
-
-    def end(self) -> None:
-        pass
-
-
 def decoding_seconds(generate: Callable[..., Any], tokens: int, inputs: dict[str, torch.Tensor]) -> float:
     generate(**inputs, max_new_tokens=tokens, eos_token_id=None, do_sample=False, streamer=(watch := Stopwatch()))
-    return watch.times[-1] - watch.times[1]
+    return watch.seconds[1] * (tokens - 1)
 
 
 def main() -> None:

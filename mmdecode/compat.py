@@ -104,6 +104,15 @@ def is_user_hook(hook: Any) -> bool:
     return getattr(hook, "__module__", None) != "transformers.utils.output_capturing"
 
 
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def registries(module: nn.Module) -> list[dict[str, Any]]:
+    """Its own parameters, buffers and children, by name."""
+    return [dict(module._parameters), dict(module._buffers), dict(module._modules)]
+
+
 def user_hooks(module: nn.Module) -> bool:
     return any(map(is_user_hook, [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]))
 

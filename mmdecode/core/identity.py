@@ -32,6 +32,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mmdecode import compat
 from mmdecode.core.notation import is_plain, outline, settings
 
 _PACKAGE = "mmdecode"
@@ -239,11 +240,10 @@ class _Hasher:
         own = {name: value for name, value in _attributes(network).items() if name not in _MODULE_BOOKKEEPING}
         if self._is_library(type(network).__module__):
             own = {name: value for name, value in own.items() if not name.startswith("_") and name not in _ORIGINS}
-        hooks = [*network._forward_pre_hooks.values(), *network._forward_hooks.values()]
+        hooks = compat.forward_hooks(network)
         # transformers adds hooks of its own on first use.
         hooks = [hook for hook in hooks if _package(getattr(hook, "__module__", None)) != "transformers"]
-        parts = (network._parameters, network._buffers, network._modules)
-        self._all("network", (type(network), own, *(dict(part) for part in parts), hooks))
+        self._all("network", (type(network), own, *compat.registries(network), hooks))
 
     def _class(self, kind: type) -> None:
         if self._is_library(kind.__module__):
