@@ -114,7 +114,7 @@ def registries(module: nn.Module) -> list[dict[str, Any]]:
 
 
 def user_hooks(module: nn.Module) -> bool:
-    return any(map(is_user_hook, [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]))
+    return any(map(is_user_hook, forward_hooks(module)))
 
 
 def keyword_hooks(module: nn.Module) -> list[Any]:

@@ -4,6 +4,8 @@ import os
 from dataclasses import Field, fields, is_dataclass
 from typing import Any
 
+NO_KEY = "#no-key"  # ends the entry of a method that could not be identified
+
 
 def settings(kind: type) -> list[Field[Any]]:
     return [item for item in fields(kind) if item.init] if is_dataclass(kind) else []

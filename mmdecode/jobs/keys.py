@@ -7,9 +7,8 @@ from typing import Any
 
 from mmdecode.core.base import MethodBase
 from mmdecode.core.method import Drafter, Dropper, Guard, Guide, Intervention, Method
-from mmdecode.core.notation import outline
+from mmdecode.core.notation import NO_KEY, outline
 from mmdecode.errors import require
-from mmdecode.jobs.manifest import NO_KEY
 
 
 def own_hook(method: Method, name: str) -> Any:

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mmdecode.core.notation import NO_KEY
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.settings import Settings
 from mmdecode.jobs.tasks import common_prompt, jsonable
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 
 FORMAT, VERSION = "mmdecode-run", 1
 RESUMABLE = "The answers so far are kept; the same command resumes."  # ends an error in writing
-NO_KEY = "#no-key"  # ends the entry of a method that could not be identified
 
 _PACKAGES = ("torch", "torchvision", "transformers", "tokenizers", "pillow", "numpy")
 _ONLY_SPEED = ("runtime", "compile")
