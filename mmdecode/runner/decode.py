@@ -169,8 +169,8 @@ class DecodeContext:
         for layer in group.layers:
             window = tables.runtime.window(layer)
             if window not in by_window:
-                hiding = np.float32(torch.finfo(like.dtype if like.itemsize < 8 else torch.float32).min)
-                mask = send(~self._visible(group, window) * hiding, like.device).to(like.dtype)
+                hides = send(~self._visible(group, window), like.device)
+                mask = like.new_zeros(hides.shape).masked_fill_(hides, torch.finfo(like.dtype).min)
                 rotary = tables.get(layer, self.hidden, group.positions, group.on_device)
                 by_window[window] = AttentionMetadata(self.packing, group, mask, rotary)
             yield by_window[window]
