@@ -118,9 +118,10 @@ def test_smolvlm_reads_a_small_sign_from_two_tiles_that_it_cannot_read_from_the_
     ImageDraw.Draw(image).rectangle((1100, 700, 1390, 745), "white")
     ImageDraw.Draw(image).text((1110, 710), "velvet harbor spider", "black", ImageFont.load_default(22))
     asking = calls.call(smolvlm, "tiledrop:keep=0.2", **options)
-    (row,) = calls.rows(asking, [asking.ask(image, "Transcribe the text.", 0)])
+    (output,) = asking.run([asking.ask(image, "Transcribe the text.", 0)])
+    row = output.row
     text = smolvlm.processor.tokenizer.decode(row.prompt.ids).replace("<image>" * 64, "@")
     tile, delimiter = r"<row_\d_col_\d>@", "<fake_token_around_image>"
     assert re.search(f"User:{delimiter}{tile}\n?{delimiter}{tile}\n\n{delimiter}<global-img>@{delimiter}Tra", text)
-    assert "velvet harbor spider" in asking.answer(row).text.lower()
+    assert "velvet harbor spider" in asking.answer(output).text.lower()
     assert "velvet" not in smolvlm.ask(image, "Transcribe the text.", max_side=512, **options).text.lower()
