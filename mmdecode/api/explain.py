@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from mmdecode.core import noise
-from mmdecode.core.method import Drafter, Method
 from mmdecode.core.request import Request
 from mmdecode.core.results import Choice
+from mmdecode.core.state import RequestState
 from mmdecode.engine.detokenizer import Detokenizer
+from mmdecode.search.sampler import TreeSampler
 
 
 @dataclass(frozen=True)
@@ -26,28 +27,30 @@ class ExplainedToken:
     overridden: bool  # whether a guide changed the choice; a repetition penalty or a beam's gamble does not count
 
 
-def walks(methods: Sequence[Method], num_beams: int) -> bool:
-    """Whether the sampler chooses the tokens. A drafter's own search is a kind of it."""
-    others = (method for method in methods if not isinstance(method, Drafter))
-    return num_beams == 1 and all(type(method).search is Method.search for method in others)
-
-
 @dataclass(frozen=True, eq=False)
 class TokenRecorder:
     """A `Request.annotate`. Its notes stay on the device until `explain` reads them all at once."""
 
     request: Request
-    walks: bool  # whether the search draws one token per position, so that its noise can be drawn again
 
-    def __call__(self, choice: Choice) -> tuple[Tensor, Tensor]:
+    def __call__(self, choice: Choice) -> tuple[Tensor, Tensor, Tensor]:
+        """The token's two probabilities, then the unguided and the guided favourite, and then the same as drawn."""
         rivals = torch.stack([choice.logits, choice.guided])
-        if self.request.sample and self.walks:
+        best = drawn = rivals.argmax(-1)
+        if self.request.sample:
             key = noise.derive(self.request.seed, choice.position)
-            rivals = self.request.rules.warp(rivals) + noise.gumbel([key], rivals.shape[1], rivals.device)
-        return torch.stack([choice.scores, choice.logits]).softmax(-1)[:, choice.token].clone(), rivals.argmax(-1)
+            drawn = (self.request.rules.warp(rivals) + noise.gumbel([key], rivals.shape[1], rivals.device)).argmax(-1)
+        return torch.stack([choice.scores, choice.logits]).softmax(-1)[:, choice.token].clone(), best, drawn
 
 
-def explain(
+def explain(row: RequestState, decode: Callable[[Sequence[int]], str]) -> list[ExplainedToken]:
+    # Only the sampler draws one token per position, so only its noise can be drawn again.
+    is_drawn = isinstance(row.engine.search, TreeSampler)
+    notes = [(probabilities, drawn if is_drawn else best) for probabilities, best, drawn in row.notes]
+    return read_notes(row.tokens, notes, decode)
+
+
+def read_notes(
     tokens: Sequence[int], notes: Sequence[tuple[Tensor, Tensor]], decode: Callable[[Sequence[int]], str]
 ) -> list[ExplainedToken]:
     if not tokens:

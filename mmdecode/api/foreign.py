@@ -12,8 +12,10 @@ from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedTokeniz
 
 from mmdecode.core.processors import is_stateless
 from mmdecode.errors import UnsupportedError
+from mmdecode.utils.functions import copy_function
 
 _HEAVY = (nn.Module, PreTrainedTokenizerBase, ProcessorMixin)  # tools that a processor holds, and no state of its own
+_PROCESSORS = (LogitsProcessor, LogitsProcessorList)
 
 
 def own_copies(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,25 +32,18 @@ def _copy(rule: Any) -> Any:
     if is_stateless(rule):
         return rule
     if isinstance(rule, FunctionType):
-        return _copy_function(rule)
+        return copy_function(rule, _copy_wrapped)
     held = getattr(getattr(rule, "__self__", rule), "__dict__", {}).values()
     return copy.deepcopy(rule, {id(value): value for value in held if isinstance(value, _HEAVY)})
 
 
-def _copy_function(function: FunctionType) -> FunctionType:
-    """`deepcopy` takes a function as it is, though it may only wrap a processor that has state."""
-    cells = tuple(map(_copy_cell, function.__closure__ or ()))
-    copied = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
-    copied.__kwdefaults__ = function.__kwdefaults__
-    return copied
-
-
-def _copy_cell(cell: CellType) -> CellType:
-    """Other variables stay shared, since the caller may read or set them meanwhile."""
-    value = None
-    with suppress(ValueError):  # a variable that has no value yet
-        value = cell.cell_contents
-    return CellType(_copy(value)) if isinstance(value, LogitsProcessor | LogitsProcessorList) else cell
+def _copy_wrapped(variable: Any) -> Any:
+    """A function may only wrap a processor that has state. Its other variables stay shared with the caller."""
+    if isinstance(variable, CellType):
+        with suppress(ValueError):  # a variable that has no value yet
+            if isinstance(variable.cell_contents, _PROCESSORS):
+                return CellType(_copy(variable.cell_contents))
+    return _copy(variable) if isinstance(variable, _PROCESSORS) else variable
 
 
 def _copy_processor(processor: Any) -> Any:

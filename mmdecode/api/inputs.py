@@ -11,7 +11,7 @@ import torch
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.answer import Answer
-from mmdecode.api.explain import TokenRecorder, explain, walks
+from mmdecode.api.explain import TokenRecorder, explain
 from mmdecode.api.foreign import own_copies
 from mmdecode.api.messages import Images, Question, conversation
 from mmdecode.api.setup import HFGenerationSetup
@@ -76,9 +76,7 @@ class InputProcessor:
             request, prompt=prompt, params=replace(request.params, seed=seed), methods=self.methods, **fields
         )
         if self.explain and request.annotate is None:
-            return replace(
-                request, annotate=TokenRecorder(request, walks=walks(self.methods, request.params.num_beams))
-            )
+            return replace(request, annotate=TokenRecorder(request))
         return request
 
     def ask(self, images: Images, question: Question, seed: int, **fields: Any) -> Request:
@@ -89,7 +87,7 @@ class InputProcessor:
     def answer(self, output: RequestOutput) -> Answer:
         row, explanation = output.row, None
         if isinstance(row.request.annotate, TokenRecorder):
-            explanation = explain(row.tokens, row.notes, self.adapter.text)
+            explanation = explain(row, self.adapter.text)
             row.stats.counts["overridden"] = sum(token.overridden for token in explanation)
         kept = draw_kept(row) if self.show_kept else None
         return Answer(output.text, row.tokens, row.stats, row.request.seed, explanation, kept)

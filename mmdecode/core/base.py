@@ -1,13 +1,13 @@
 """What a method is apart from its hooks: a name, settings and an identity."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import field, fields, is_dataclass
 from typing import Any, Self
 
 from mmdecode.core.controls import Control, usual_controls
 from mmdecode.core.identity import method_key
-from mmdecode.errors import unknown
+from mmdecode.errors import require, unknown
 
 
 class MethodBase:
@@ -41,3 +41,22 @@ class MethodBase:
     def controls(self) -> Sequence[Control]:
         """What `compare` runs beside this method. By default, a guide's follow from its `alpha` and `beta`."""
         return usual_controls(self) if hasattr(type(self), "guide") else ()
+
+
+def own_hook(owner: object, name: str, arguments: int = 0) -> Callable[..., Any] | None:
+    """A plug-in's own version of a hook, if it has one. One from before that hook may use the name otherwise."""
+    hook = getattr(owner, name)
+    if not inspect.ismethod(hook) or hook.__func__ is getattr(MethodBase, name, None):
+        return None
+    try:
+        inspect.signature(hook).bind(*range(arguments))
+    except TypeError:
+        return None
+    return hook
+
+
+def key_of(method: MethodBase) -> str | None:
+    hook = own_hook(method, "key")
+    key = hook() if hook else method_key(method)
+    require(key is None or isinstance(key, str), f"{method.name}.key() must return text or None, not {key!r}.")
+    return key

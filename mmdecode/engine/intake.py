@@ -38,8 +38,8 @@ class Intake:
         self._method_groups: OrderedDict[Hashable, MethodGroup] = OrderedDict()
         self._places: WeakKeyDictionary[HFProcessors, set[int]] = WeakKeyDictionary()  # that have been used
 
-    def checked(self, request: Request, depth: int) -> Request:
-        """The request with nothing left open."""
+    def checked(self, request: Request, depth: int) -> tuple[Request, MethodGroup]:
+        """The request with nothing left open, and its methods."""
         require(isinstance(request, Request), "The engine takes an mm.Request. vlm.request(image, text) makes one.")
         require(
             isinstance(request.prompt, Prompt) and request.prompt.ids,
@@ -56,12 +56,12 @@ class Intake:
                 f"{methods.guards[0].name} takes tokens back, which your own logits processors and stopping criteria, "
                 "and output_scores, cannot follow. Leave one of them out."
             )
-        return request
+        return request, methods
 
     def accept(self, id: RequestId, request: Request, depth: int) -> SequenceGroup:
-        request = self._with_own_processors(self.checked(request, depth))
+        request, methods = self.checked(request, depth)
         text = StrippedText(self.adapter.detokenize) if self.config.detokenize and not depth else None
-        return SequenceGroup(id, request, self.methods_for(request), depth, text)
+        return SequenceGroup(id, self._with_own_processors(request), methods, depth, text)
 
     def _with_own_processors(self, request: Request) -> Request:
         """Processors that read the text have one row per request, so a request that comes again needs new ones."""

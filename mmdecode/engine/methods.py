@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from inspect import ismethod, signature
 
+from mmdecode.core.base import own_hook
 from mmdecode.core.context import MethodContext
 from mmdecode.core.method import Drafter, Dropper, Guard, Guide, Intervention, Method, Search
 from mmdecode.core.model import Adapter, Feature
@@ -96,10 +96,9 @@ class MethodGroup:
                 hook(row)
 
     def _hooks(self, name: str, arguments: int) -> list[Callable[..., None]]:
-        """A drafter may be its own proposer, and is then told once. A plug-in may use the name for something else."""
+        """A drafter may be its own proposer, and is then told once."""
         listeners = {id(listener): listener for listener in (*self.methods, *self.proposers)}
-        hooks = (getattr(listener, name) for listener in listeners.values())
-        return [hook for hook in hooks if ismethod(hook) and _takes(hook, arguments)]
+        return [hook for listener in listeners.values() if (hook := own_hook(listener, name, arguments))]
 
     def _search(self, runner: ModelRunner) -> Search:
         context, width = self.context, self.context.beams.width
@@ -119,14 +118,6 @@ class MethodGroup:
                     f"{walker.name} {verb} for greedy decoding and sampling, not for {rival}. Leave one of them out."
                 )
         return search
-
-
-def _takes(hook: Callable[..., None], arguments: int) -> bool:
-    try:
-        signature(hook).bind(*range(arguments))
-    except TypeError:
-        return False
-    return True
 
 
 def _edited_layers(method: Intervention, depth: int) -> frozenset[int]:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from mmdecode.api import specs
 from mmdecode.api.splitting import split_settings, unquote
-from mmdecode.core.base import MethodBase
+from mmdecode.core.base import MethodBase, own_hook
 from mmdecode.core.controls import Ablation, Control, CutOff, Sharpening
 from mmdecode.core.method import Guide, Method
 from mmdecode.core.notation import NO_KEY, is_plain, outline
 from mmdecode.errors import MMDecodeError, require, unknown
-from mmdecode.jobs.keys import own_hook, stored_key
+from mmdecode.jobs.keys import stored_key
 from mmdecode.jobs.tasks import fingerprint
 from mmdecode.speculative import NGram
 

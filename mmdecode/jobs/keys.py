@@ -1,37 +1,20 @@
 """How a run's files name its methods."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from mmdecode.core.base import MethodBase
+from mmdecode.core.base import key_of, own_hook
 from mmdecode.core.method import Drafter, Dropper, Guard, Guide, Intervention, Method
 from mmdecode.core.notation import NO_KEY, outline
-from mmdecode.errors import require
-
-
-def own_hook(method: Method, name: str) -> Any:
-    """A plug-in's own `key` or `controls`, if it has one. One from before those hooks may use the name otherwise."""
-    hook = getattr(method, name)
-    if not inspect.ismethod(hook) or hook.__func__ is getattr(MethodBase, name):
-        return None
-    try:
-        inspect.signature(hook).bind()
-    except TypeError:
-        return None
-    return hook
 
 
 def stored_key(method: Method) -> str:
     """The method's key, which always starts with its outline; or its outline and `NO_KEY`."""
-    hook, start = own_hook(method, "key"), outline(method)
-    key = hook() if hook else MethodBase.key(method)
-    require(key is None or isinstance(key, str), f"{method.name}.key() must return text or None, not {key!r}.")
+    key, start = key_of(method), outline(method)
     if key is None:
         return start + NO_KEY
     # A plug-in's own key need not repeat the class and the plain settings, and its controls differ in just those.
-    return key if hook is None or key.startswith(f"{start}#") else f"{start}#{key}"
+    return key if own_hook(method, "key") is None or key.startswith(f"{start}#") else f"{start}#{key}"
 
 
 def only_drafts(method: Method) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from mmdecode import compat
 from mmdecode.runner import changes
+from mmdecode.utils.functions import copy_function
 
 _DEPTH = 7  # of references followed from a hook
 _LARGEST_TENSOR = 2**24  # bytes; a running sum is small, and a larger tensor is shared
@@ -128,9 +129,5 @@ def _module(module: nn.Module, inner: Any) -> nn.Module:
 
 def _function(function: FunctionType, inner: Any) -> FunctionType:
     names = function.__globals__
-    own = {**names, **{name: inner(names[name]) for name in function.__code__.co_names if name in names}}
-    defaults = tuple(map(inner, function.__defaults__ or ()))
-    cells = tuple(map(inner, function.__closure__ or ()))
-    copied = FunctionType(function.__code__, own, function.__name__, defaults, cells)
-    copied.__kwdefaults__ = inner(function.__kwdefaults__)
-    return copied
+    used = {name: inner(names[name]) for name in function.__code__.co_names if name in names}
+    return copy_function(function, inner, {**names, **used})

@@ -20,6 +20,7 @@ from mmdecode import compat
 from mmdecode.api import VLM, load, specs
 from mmdecode.api.call import Call
 from mmdecode.core import noise
+from mmdecode.core.base import key_of
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.method import Drafter, Guide, Method
 from mmdecode.core.prompt import digest
@@ -84,7 +85,7 @@ def train_drafter(
     settings = {
         "model": model if isinstance(model, str) else model.model.name_or_path,
         "methods": [specs.spec(item) for item in listed],
-        "method_keys": [item.key() if callable(item.key) else Method.key(item) for item in listed],
+        "method_keys": [key_of(item) for item in listed],
         "images": digest([path.name for path in paths]).hex(),
         "prompts": list(prompts),
         "visual": visual,

@@ -191,7 +191,15 @@ def in_a_closure():
     return lambda ids, scores: inner(ids, scores)
 
 
-@pytest.mark.parametrize("make", [Spelling, lambda: Owner().process, in_a_closure], ids=["object", "method", "closure"])
+def as_a_default():
+    inner = Spelling()
+    return lambda ids, scores, inner=inner: inner(ids, scores)
+
+
+MAKERS = {"object": Spelling, "method": lambda: Owner().process, "closure": in_a_closure, "default": as_a_default}
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 def test_each_request_has_its_own_logits_processor(photos, make):
     vlm, expected = tiny.vlm("llava"), [10, 11, 12, 13]
     answers = vlm.ask_many(PHOTO, ["A?", "Be?", "C?"], logits_processor=[make()], batch_size=2, **SHORT)

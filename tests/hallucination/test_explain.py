@@ -8,7 +8,7 @@ import torch
 from PIL import ImageOps
 
 import mmdecode as mm
-from mmdecode.api.explain import explain
+from mmdecode.api.explain import read_notes
 from mmdecode.cli import main
 from mmdecode.core import noise
 from tests.conftest import REPOSITORY
@@ -53,6 +53,15 @@ def test_without_a_guide_nothing_is_overridden(options):
     assert ask(**options).explanation is None
 
 
+def test_a_method_that_declines_to_search_is_explained_as_sampled():
+    class Declines(mm.Method):
+        def search(self, engine):
+            return None
+
+    notes = ask(methods=Declines(), temperature=1.0, explain=True).explanation
+    assert [note.unguided_token for note in notes] == [note.token for note in notes]
+
+
 def test_a_beam_carries_its_own_notes():
     answer = ask(methods="opera:beams=3,alpha=5", explain=True)
     expected = CASE.logits(answer.tokens[:-1]).softmax(-1)[range(len(answer.tokens)), answer.tokens]
@@ -62,7 +71,7 @@ def test_a_beam_carries_its_own_notes():
 def test_a_split_character_belongs_to_its_last_token():
     tokens = list("a€b".encode())
     notes = [(torch.ones(2), torch.tensor([token, token])) for token in tokens]
-    explained = explain(tokens, notes, lambda own: bytes(own).decode(errors="replace"))
+    explained = read_notes(tokens, notes, lambda own: bytes(own).decode(errors="replace"))
     assert [note.text for note in explained] == ["a", "", "", "€", "b"]
 
 

@@ -32,6 +32,19 @@ def test_training_learns_the_models_text(images, tmp_path, methods):
     assert sum(a.stats.new_tokens for a in answers) > 1.6 * sum(a.stats.passes for a in answers)
 
 
+def test_a_plug_in_may_use_the_name_key_for_something_else(images, tmp_path):
+    class Keyed(mm.Guide):
+        def key(self, token):
+            return token + 1
+
+        def guide(self, scores, evidence):
+            return scores
+
+    options = {"prompts": ["What?"], "epochs": 1, "max_new_tokens": 4, "limit": 2}
+    mm.train_drafter(images, tmp_path / "out", model=tiny.vlm("llava"), methods=Keyed(), **options)
+    assert tiny.vlm("llava").ask(None, "Hi", methods=mm.MSD(tmp_path / "out"), max_new_tokens=2).tokens
+
+
 def test_the_command_resumes_after_a_kill(images, tiny_folder, tmp_path, capsys):
     output, progress = tmp_path / "out", tmp_path / "out/training/progress.json"
     arguments = ["train-drafter", str(images), "-o", str(output), "--model", tiny_folder, "-p", "What?", "--json"]
