@@ -1,4 +1,4 @@
-"""Moving the host's bookkeeping to the device without waiting for it."""
+"""Small operations of every step, in the form that suits the device. None of them waits for it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,3 +17,10 @@ def take(values: Tensor, rows: Sequence[int]) -> Tensor:
     if list(rows) == list(range(rows[0], rows[0] + len(rows))):
         return values[rows[0] : rows[0] + len(rows)]
     return values.index_select(0, send(rows, values.device))
+
+
+def argmax(scores: Tensor) -> Tensor:
+    """`scores.argmax(-1)` for [n, vocabulary]. On a CPU, NumPy's is vectorised and torch's is not."""
+    if scores.is_cpu and scores.dtype == torch.float32:
+        return torch.from_numpy(scores.detach().numpy().argmax(-1))
+    return scores.argmax(-1)

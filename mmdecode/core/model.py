@@ -76,6 +76,7 @@ class Runtime(ABC):
 
     name = "custom"
     static = False  # whether steps must be padded to a few fixed shapes
+    gathers = True  # whether decoding is faster with sequences side by side, so that one attention call serves them
     depth: int
     token_bytes = 0  # of one token's keys and values in all layers; 0 leaves it to be measured
     tabulates = False  # whether `rotary` may be asked once for all positions up to some length, and looked up

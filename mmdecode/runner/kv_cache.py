@@ -94,10 +94,14 @@ Member = tuple[CachedSequence, CacheSlot]
 
 
 class KVCache:
-    """With `static`, a layer group has one pool, whose lanes and capacity are powers of two and never shrink."""
+    """With `static`, a layer group has one pool, whose lanes and capacity are powers of two and never shrink.
 
-    def __init__(self, static: bool = False) -> None:
+    Without `gathers`, every sequence keeps a pool to itself, and is not copied when others come or go.
+    """
+
+    def __init__(self, static: bool = False, gathers: bool = True) -> None:
         self.static = static
+        self.gathers = gathers
         self.sequences: dict[SeqId, CachedSequence] = {}
         self.pools: list[Pool] = []
         self._ids = count()
@@ -237,7 +241,7 @@ class KVCache:
         """The shared pool for a sequence that has none. If no pool suits it, its own becomes one."""
         own = slot.pool
         size = max(needed, sequence.prompt_tokens - slot.dropped + min(sequence.room, _FORESEEN))
-        for pool in self.pools:
+        for pool in self.pools if self.gathers else ():
             if pool.size_class is not None and pool.layers == own.layers:
                 alike = max(size, pool.size_class) <= _SPREAD * min(size, pool.size_class) + LEAST_ROOM
                 if alike or self.static:

@@ -21,7 +21,7 @@ class LayerRunner(ModelRunner):
     def __init__(self, adapter: Adapter, runtime: Runtime) -> None:
         self.adapter = adapter
         self.runtime = runtime
-        self.cache = KVCache(runtime.static)
+        self.cache = KVCache(runtime.static, runtime.gathers)
         self._tables = RotaryTables(runtime)
 
     def create(self) -> SeqId:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -67,6 +67,11 @@ def _epsilons(layer: nn.Module) -> set[float]:
     return {vars(part)["variance_epsilon"] for part in layer.modules() if "variance_epsilon" in vars(part)}
 
 
+def _rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    # The weight is applied after rounding to the model's dtype, as in transformers.
+    return weight * F.rms_norm(hidden, weight.shape, None, epsilon)
+
+
 class _Layer:
     def __init__(self, layer: Any, kernel: str) -> None:
         attention, mlp = layer.self_attn, layer.mlp
@@ -90,8 +95,7 @@ class _Layer:
             self.fused = native.FusedLayer(matrices, norms, shape, self.epsilon, self.scale)
 
     def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        # The weight is applied after rounding to the model's dtype, as in transformers.
-        return F.rms_norm(hidden, weight.shape, None, self.epsilon).mul_(weight)
+        return _rms_norm(hidden, weight, self.epsilon)
 
     def attend(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
         qkv = self.qkv(self._norm(hidden, self.attention_norm)).unflatten(1, (-1, self.size))
@@ -155,6 +159,16 @@ def _kernel(stack: Stack, compile: bool) -> str:
     return best_kernel() if needed < psutil.virtual_memory().available else PLAIN
 
 
+def _final_norm(stack: Stack, rms_norm: Callable[..., Tensor]) -> Callable[[Tensor], Tensor] | None:
+    """The module takes a launch for each of its eight operators. `None` if it must be called all the same."""
+    norm: Any = stack.norm
+    if not (_is_untouched(norm) and _epsilons(norm) and type(norm.weight) is nn.Parameter):
+        return None
+    like = next(stack.layers.parameters())
+    is_alike = (norm.weight.device, norm.weight.dtype) == (like.device, like.dtype)
+    return partial(rms_norm, weight=norm.weight, epsilon=norm.variance_epsilon) if is_alike else None
+
+
 @cache
 def _compiled_step(cuda: bool) -> Callable[..., Output]:
     return torch.compile(Runtime.step, fullgraph=True, dynamic=False, mode="reduce-overhead" if cuda else None)
@@ -170,7 +184,9 @@ class Tuned(StackRuntime):
         self._head: Linear = _packed(stack.head, kernel, lambda head: fuse(kernel, [head]))
         fused = [layer.fused for layer in self._layers if layer.fused]
         self._fused = native.FusedLayers(fused) if len(fused) == self.depth else None
+        self.gathers = self._fused is None  # the kernel reads each sequence wherever it lies
         self.tabulates = self.stable_length is None and _is_untouched(stack.rotary)
+        self._norm = _final_norm(stack, native.rms_norm if self._fused else _rms_norm)
 
     def layer(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
         if self._fused and (metadata := context.fusable(index)):
@@ -179,6 +195,9 @@ class Tuned(StackRuntime):
 
     def project(self, index: int, hidden: Tensor, context: ForwardContext) -> None:
         self._layers[index].attend(index, hidden, context)
+
+    def norm(self, hidden: Tensor) -> Tensor:
+        return self._norm(hidden) if self._norm else super().norm(hidden)
 
     def head(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)

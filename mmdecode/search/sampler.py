@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mmdecode.core import noise
 from mmdecode.core.context import MethodContext
+from mmdecode.core.host import argmax
 from mmdecode.core.method import Search
 from mmdecode.core.processors import HFProcessors
 from mmdecode.core.results import Choice
@@ -20,7 +21,7 @@ from mmdecode.core.scores import Pick, Scores
 from mmdecode.core.state import RequestState, by_rules, catching
 from mmdecode.core.tree import TRUNK
 from mmdecode.search.draft_budget import DraftBudget
-from mmdecode.search.validity import NAN, flag_invalid, no_token
+from mmdecode.search.validity import NAN, no_token, read_tokens
 
 
 def position_noise(picks: Sequence[Pick], like: Tensor) -> Tensor:
@@ -62,8 +63,8 @@ class _Verification:
             for rules, run in by_rules([row for row, _ in missing])
         ]
         scores = parts[0] if len(parts) == 1 else torch.cat(parts)
-        tokens = flag_invalid(self._sampler.choose(missing, scores), scores)
-        self._tokens.update(zip(missing, tokens.tolist(), strict=True))
+        tokens = read_tokens(self._sampler.choose(missing, scores), scores)
+        self._tokens.update(zip(missing, tokens, strict=True))
         for index, pick in enumerate(missing):
             if pick.row.request.annotate:
                 self._vectors[pick] = (logits[index], guided[index], scores[index])
@@ -116,7 +117,7 @@ class TreeSampler(Search):
         elif sampled:
             scores = scores.clone()
             scores[sampled] += position_noise([picks[index] for index in sampled], scores)
-        return scores.argmax(-1)
+        return argmax(scores)
 
     def advance(self, rows: Sequence[RequestState], scores: Scores) -> None:
         verdict = _Verification(self, scores)

@@ -1,5 +1,7 @@
 """Scores from which no token can be chosen."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,15 +10,18 @@ from mmdecode.errors import MMDecodeError
 NAN, ALL_BANNED = -1, -2  # stand in for a token, so that finding them takes no further read from the device
 
 
-def flag_invalid(tokens: Tensor, scores: Tensor) -> Tensor:
-    """`tokens` [n], but `NAN` or `ALL_BANNED` where their `scores` [n, vocabulary] allow no choice."""
-    best = scores.amax(-1)
-    return tokens.masked_fill(best == -torch.inf, ALL_BANNED).masked_fill_(best.isnan(), NAN)
+def read_tokens(tokens: Tensor, scores: Tensor) -> list[int]:
+    """`tokens` [n] in one read, but `NAN` or `ALL_BANNED` where their `scores` [n, vocabulary] allow no choice."""
+    ids, bests = torch.stack([tokens, scores.amax(-1).float()]).tolist()  # float32 is exact up to 16 million
+    return [
+        NAN if math.isnan(best) else ALL_BANNED if best == -math.inf else int(id)
+        for id, best in zip(ids, bests, strict=True)
+    ]
 
 
 def require_valid(tokens: Tensor, scores: Tensor) -> Tensor:
     """`tokens`, or an error; for a search that reads from the device anyway."""
-    if (worst := int(flag_invalid(tokens, scores).min())) < 0:
+    if (worst := min(read_tokens(tokens, scores))) < 0:
         raise no_token(nan=worst == NAN)
     return tokens
 

@@ -64,6 +64,7 @@ class Serving(RuleBasedStateMachine):
         cache_bytes=st.sampled_from([1, 2**18, 2**19, 2**30]),
         prefill_tokens=st.sampled_from([12, 2048]),
         prefix_cache_bytes=st.sampled_from([0, 2**17, 2**30]),
+        runtime=st.sampled_from(["auto", "portable"]),  # only the second shares pools where there is a kernel
     )
     def start(self, **config):
         self.engine = mm.Engine(tiny.vlm(FAMILY), mm.EngineConfig(**config))

@@ -11,13 +11,14 @@ from torch.utils._pytree import tree_leaves
 import mmdecode as mm
 from mmdecode.adapters import adapt
 from mmdecode.core import noise
+from mmdecode.core.host import argmax
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.prompt_state import PromptState
 from mmdecode.core.tree import Tree
 from mmdecode.runner import tuned
 from mmdecode.runner.interface import DecodeItem, PrefillItem
 from mmdecode.runner.selection import make_runner
-from mmdecode.search.validity import flag_invalid
+from mmdecode.search import sampler
 from tests.support import calls, slow, tiny
 from tests.support.drafters import Oracle
 
@@ -59,6 +60,7 @@ def test_host_reads_per_step(family, methods, per_step, runtime, monkeypatch):
     asking = calls.call(tiny.vlm(family), methods, temperature=0.8, top_p=0.9, max_new_tokens=20, runtime=runtime)
     requests = [asking.ask(*question, seed) for seed, question in enumerate(tiny.QUESTIONS)]
     asking.engine.intake.methods_for(requests[0]).search.eager = True  # as on an accelerator
+    monkeypatch.setattr(sampler, "argmax", partial(torch.argmax, dim=-1))  # likewise; the meta device runs that branch
     passes = asking.engine.steps(requests)
     next(passes)
     while asking.engine.scheduler.prefilling():
@@ -107,7 +109,7 @@ def test_passes_on_the_meta_device(family, runtime):
         scores = mm.contrast(logits, logits, logits.flip(0), 1.0, 0.1) + noise.gumbel(
             range(9), logits.shape[1], logits.device
         )
-        assert flag_invalid(scores.argmax(-1), scores).is_meta
+        assert argmax(scores).is_meta
         runner.keep(items[0].seq, [0, 2], settle=2)
         runner.free(runner.fork(items[0].seq, 12))
         assert noise.normal([1], (3, 40, 40), adapter.device).is_meta

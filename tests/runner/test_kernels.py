@@ -46,6 +46,34 @@ def test_encoder_attention(kernels, batch, heads, tokens, size):
     torch.testing.assert_close(native.attention(query, key, value, 0.2), expected, atol=1e-4, rtol=1e-4)
 
 
+@given(rows=st.integers(1, 9), vectors=st.integers(1, 5))
+def test_the_norm(kernels, rows, vectors):
+    hidden, weight = randn(16 * vectors, rows).T, randn(32 * vectors)[::2]
+    torch.testing.assert_close(native.rms_norm(hidden, weight, 0.3), F.rms_norm(hidden, weight.shape, weight, 0.3))
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7])
+def test_any_number_of_threads_shares_out_a_layer(kernels, threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        check_against_stock("tuned/native")
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_the_kernel_reads_sequences_where_they_lie(kernels):
+    vlm, pools = tiny.vlm("llava"), {}
+    for runtime in ("tuned", "portable"):
+        engine = mm.Engine(vlm, mm.EngineConfig(runtime=runtime))
+        for text in "ABC":
+            engine.add(vlm.request(None, text, min_new_tokens=8))
+        engine.step()
+        engine.step()
+        pools[runtime] = len(engine.runner.cache.pools)
+    assert pools == {"tuned": 3, "portable": 1}
+
+
 def test_activations_hold_at_extreme_values(kernels):
     values = torch.cat([torch.linspace(-12, 12, 1020), torch.tensor([-1e4, -100, 100, 1e4])])
     torch.testing.assert_close(native.gelu_tanh(values), F.gelu(values, approximate="tanh"))

@@ -209,6 +209,10 @@ static void rms_norm(const float *x, const float *weight, float *y, int64_t size
     for (int64_t i = 0; i < size; i += LANES) AT(y + i) = AT(weight + i) * (AT(x + i) * scale);
 }
 
+void mm_rms_norm(const float *x, const float *weight, float *y, int64_t rows, int64_t size, double epsilon) {
+    for (int64_t r = 0; r < rows; r++) rms_norm(x + r * size, weight, y + r * size, size, epsilon);
+}
+
 static void rotate(const float *x, const float *cos, const float *sin, float *restrict y, int64_t size) {
     const int64_t half = size / 2;
     for (int64_t i = 0; i < half; i++) y[i] = x[i] * cos[i] - x[i + half] * sin[i];
@@ -237,33 +241,45 @@ static float exponentiate(float *scores, int64_t count) {
     return total(sum);
 }
 
+/* Memory to fetch while a head is worked out: `pace` floats per key in either of its two sweeps. */
+typedef struct {
+    const float *first, *second;
+    int64_t pace;
+} Ahead;
+
+INLINE void fetch(const float *from, int64_t floats) {
+    for (int64_t i = 0; i < floats; i += 16) __builtin_prefetch(from + i, 0, 2);
+}
+
 /* One head of one token. `count` is rounded up to whole vectors; the mask hides the excess. */
-INLINE void attend_of(const float *query, const float *keys, const float *values, const float *mask,
-                      int64_t count, float scale, float *weights, float *out, const int64_t size) {
+INLINE void attend_of(const float *query, const float *keys, const float *values, const float *mask, int64_t count,
+                      float scale, float *weights, float *out, Ahead ahead, const int64_t size) {
     for (int64_t j = 0; j < count; j += LANES) {
-        for (int64_t i = 0; i < LANES * size; i += 16) __builtin_prefetch(values + j * size + i, 0, 2);
+        fetch(ahead.first + j * ahead.pace, LANES * ahead.pace);
         AT(weights + j) = dots(query, keys + j * size, size) * scale + AT(mask + j);
     }
     const float share = 1.0f / exponentiate(weights, count);
     for (int64_t i = 0; i < size; i += 4 * LANES) {
         const int parts = MIN(4, (size - i) / LANES);
         vec even[4] = {{0}}, odd[4] = {{0}};
-        for (int64_t j = 0; j < count; j += 2)
+        for (int64_t j = 0; j < count; j += 2) {
+            if (!i) fetch(ahead.second + j * ahead.pace, 2 * ahead.pace);
 #pragma GCC unroll 4
             for (int c = 0; c < parts; c++) {
                 even[c] += weights[j] * AT(values + j * size + i + c * LANES);
                 odd[c] += weights[j + 1] * AT(values + (j + 1) * size + i + c * LANES);
             }
+        }
 #pragma GCC unroll 4
         for (int c = 0; c < parts; c++) AT(out + i + c * LANES) = (even[c] + odd[c]) * share;
     }
 }
 
-static void attend(const float *query, const float *keys, const float *values, const float *mask,
-                   int64_t count, float scale, float *weights, float *out, int64_t size) {
-    if (size == 64) attend_of(query, keys, values, mask, count, scale, weights, out, 64);
-    else if (size == 128) attend_of(query, keys, values, mask, count, scale, weights, out, 128);
-    else attend_of(query, keys, values, mask, count, scale, weights, out, size);
+static void attend(const float *query, const float *keys, const float *values, const float *mask, int64_t count,
+                   float scale, float *weights, float *out, Ahead ahead, int64_t size) {
+    if (size == 64) attend_of(query, keys, values, mask, count, scale, weights, out, ahead, 64);
+    else if (size == 128) attend_of(query, keys, values, mask, count, scale, weights, out, ahead, 128);
+    else attend_of(query, keys, values, mask, count, scale, weights, out, ahead, size);
 }
 
 /* Floats of scratch that a layer needs. */
@@ -272,6 +288,28 @@ int64_t mm_scratch(const Layer *l, const Step *s) {
 }
 
 INLINE float *keys_of(const Place *p, int64_t layer, int64_t head) { return p->keys + layer * p->to_layer + head * p->to_head; }
+
+/* This thread's share of attention. Key heads are outermost, so that it meets the same keys again while they are in
+ * its cache. Meanwhile, the query heads that share them also share out the fetching of the next keys and values. */
+static void attend_all(const Layer *l, const Step *s, int64_t layer, const float *queries, float *mixed, float *weights) {
+    const int64_t n = s->tokens, d = l->head_size, group = l->heads / l->kv_heads, pace = (d + group - 1) / group;
+    const int64_t me = omp_get_thread_num(), team = omp_get_num_threads();
+    const int64_t begin = n * l->heads * me / team, end = n * l->heads * (me + 1) / team;
+    for (int64_t job = begin; job < end; job++) {
+        const int64_t pair = job / group, member = job % group, g = pair / n, t = pair % n;
+        const Place *p = s->places + t, *next = s->places + (pair + 1) % n;
+        const float *keys = keys_of(p, layer, g), *values = keys + p->to_values;
+        const int64_t head = (t * l->heads + g * group + member) * d, count = (p->entry / LANES + 1) * LANES;
+        Ahead ahead = {values, values, job == begin ? d : 0}; /* nothing has fetched the first job's own values */
+        if (job > begin && (pair + 1) * group < end) {
+            const float *share = keys_of(next, layer, (pair + 1) / n) + member * count * pace;
+            ahead = (Ahead){share, share + next->to_values, pace};
+        }
+        attend(queries + head, keys, values, s->mask + t * s->width, count, l->scale, weights + me * s->width,
+               mixed + head, ahead, d);
+    }
+#pragma omp barrier
+}
 
 /* This thread's share of one layer; all threads of a parallel region call it. */
 static void run_layer(const Layer *l, const Step *s, float *hidden, int64_t layer) {
@@ -294,18 +332,7 @@ static void run_layer(const Layer *l, const Step *s, float *hidden, int64_t laye
             if (norm) rms_norm(x, norm, x, d, l->epsilon);
             rotate(x, s->cos + t * d, s->sin + t * d, y, d);
         }
-    /* Heads outermost, so that a thread meets the same keys again while they are in its cache. */
-#pragma omp for collapse(3) schedule(static)
-    for (int64_t g = 0; g < kv; g++)
-        for (int64_t t = 0; t < n; t++)
-            for (int64_t member = 0; member < heads / kv; member++) {
-                const Place *p = s->places + t;
-                const float *keys = keys_of(p, layer, g);
-                const int64_t head = (t * heads + g * (heads / kv) + member) * d;
-                attend(queries + head, keys, keys + p->to_values, s->mask + t * s->width,
-                       (p->entry / LANES + 1) * LANES, l->scale,
-                       weights + omp_get_thread_num() * s->width, mixed + head, d);
-            }
+    attend_all(l, s, layer, queries, mixed, weights);
     product(&l->out, mixed, hidden, n, ADD);
 #pragma omp for schedule(static)
     for (int64_t t = 0; t < n; t++) rms_norm(hidden + t * size, l->mlp_norm, normed + t * size, size, l->epsilon);

@@ -77,6 +77,7 @@ def library() -> ctypes.CDLL | None:
     kernels.mm_layers.argtypes = [POINTER(_Layer), c_int64, POINTER(_Step), c_void_p, c_int64]
     kernels.mm_attention_scratch.argtypes = [c_int64, c_int64]
     kernels.mm_attention.argtypes = [*[c_void_p] * 4, *[c_int64] * 4, c_double, c_void_p, c_int64]
+    kernels.mm_rms_norm.argtypes = [*[c_void_p] * 3, c_int64, c_int64, c_double]
     kernels.mm_gelu.argtypes = [c_void_p, c_void_p, c_int64, c_int64]
     return kernels
 
@@ -90,6 +91,12 @@ def _kernels() -> ctypes.CDLL:
 
 def _address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
+
+
+def _as_input(hidden: Tensor, features: int) -> Tensor:
+    if hidden.shape[-1] != features or not hidden.is_cpu:
+        raise ValueError(f"Expected {features} features on the CPU, got {hidden.shape} on {hidden.device}.")
+    return hidden.float().contiguous()
 
 
 def _narrowest(weight: Tensor) -> torch.dtype:
@@ -134,9 +141,7 @@ class Matrix:
         return bool(size % _kernels().mm_lanes() == 0)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        if hidden.shape[-1] != self.inputs or not hidden.is_cpu:
-            raise ValueError(f"Expected {self.inputs} features on the CPU, got {hidden.shape} on {hidden.device}.")
-        hidden = hidden.float().contiguous()
+        hidden = _as_input(hidden, self.inputs)
         output = hidden.new_empty(*hidden.shape[:-1], self.width)
         rows, threads = hidden.numel() // self.inputs, torch.get_num_threads()
         self._kernels.mm_linear(self.struct, hidden.data_ptr(), output.data_ptr(), rows, self._mode, threads)
@@ -210,6 +215,15 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor
     scratch = output.new_empty(threads * kernels.mm_attention_scratch(*query.shape[2:]))
     kernels.mm_attention(*map(_address, (*parts, output)), *output.shape, scale, scratch.data_ptr(), threads)
     return output.transpose(1, 2)
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """For a `weight` whose size `Matrix.fits`."""
+    size = len(weight)
+    hidden, weight = _as_input(hidden, size), _as_input(weight, size)
+    output = torch.empty_like(hidden)
+    _kernels().mm_rms_norm(*map(_address, (hidden, weight, output)), hidden.numel() // size, size, epsilon)
+    return output
 
 
 def gelu_tanh(hidden: Tensor) -> Tensor:
