@@ -14,6 +14,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -21,9 +22,10 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from benchmarks.timing import interleave, machine, ratio
+from benchmarks.timing import machine, ratio
 
 _HERE = Path(__file__).parents[1]
+_REST = 0.03  # seconds, for the paused side's threads to stop spinning
 _DECODING = {"plain": (None, 1), "ngram": ("ngram", 1), "vcd": ("vcd", 1), "batch 8": (None, 8)}
 
 
@@ -49,17 +51,27 @@ def side(checkout: Path, *model: str) -> Iterator[Side]:
         yield Side(process)
 
 
+def _decode_in_turns(peer: Side, ours: Side, round: int, *arguments: Any) -> dict[Side, Any]:
+    """A side answers `None` when it has paused. Who goes first changes with the round."""
+    order = (peer, ours) if round % 2 else (ours, peer)
+    results = {own: own.do("decode", *arguments) for own in order}
+    while paused := [own for own in order if results[own] is None]:
+        for own in paused:
+            time.sleep(_REST)
+            results[own] = own.do("go on")
+    return results
+
+
 def speed(peer: Side, ours: Side, photos: Sequence[Path], count: int, cases: Sequence[str]) -> None:
     print("| Decoding | Peer, tokens/s | Ours, tokens/s | Speed-up | Same tokens |\n|---|---|---|---|---|")
     for name in cases:
         methods, batch = _DECODING[name]
         rounds = count if batch == 1 else max(2, count // 2)
-        first, *groups = (photos[at * batch :][:batch] for at in range(1 + rounds))
-        runs = interleave(
-            {"peer": partial(peer.do, "decode", methods), "ours": partial(ours.do, "decode", methods)}, groups, [first]
-        )
-        seconds = {who: [result["seconds"] for _, result in own] for who, own in runs.items()}
-        tokens = {who: [row for _, result in own for row in result["tokens"]] for who, own in runs.items()}
+        groups = [photos[at * batch :][:batch] for at in range(1 + rounds)]
+        _, *results = (_decode_in_turns(peer, ours, number, methods, group) for number, group in enumerate(groups))
+        runs = {who: [result[own] for result in results] for who, own in (("peer", peer), ("ours", ours))}
+        seconds = {who: [result["seconds"] for result in own] for who, own in runs.items()}
+        tokens = {who: [row for result in own for row in result["tokens"]] for who, own in runs.items()}
         rates = (f"{sum(len(row) - 1 for row in tokens[who]) / sum(seconds[who]):.0f}" for who in runs)
         same = sum(a == b for a, b in zip(tokens["peer"], tokens["ours"], strict=True))
         cells = [name, *rates, str(ratio(seconds["peer"], seconds["ours"])), f"{same} of {len(tokens['ours'])}"]

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 
 import mmdecode as mm
-from mmdecode.checking.measure import Stopwatch
 
 _CAPTION, _FOLLOW_UP = "Please describe this image in detail.", "What colours stand out?"
-_TOKENS = 128
+_TOKENS, _TURN = 128, 16
 
 
 @remembered
@@ -22,9 +21,30 @@ def vlm() -> Any:
     return mm.load(*sys.argv[1:], device="cpu")
 
 
+class Turns:
+    """A streamer that times decoding, and waits for the other side every few tokens, so both meet the same noise."""
+
+    def __init__(self) -> None:
+        self.tokens = -1  # the prompt comes first
+        self.seconds = 0.0
+        self._since = 0.0
+
+    def put(self, _: object) -> None:
+        self.tokens += 1
+        if self.tokens > 1:
+            self.seconds += time.perf_counter() - self._since
+        if self.tokens % _TURN == 1:
+            print(json.dumps(None), flush=True)
+            sys.stdin.readline()
+        self._since = time.perf_counter()
+
+    def end(self) -> None:
+        pass
+
+
 def decode(methods: str | None, photos: list[str]) -> dict[str, Any]:
     """The seconds from the batch's first tokens to its last. Every caption has the same length."""
-    processor, watch = vlm().processor, Stopwatch()
+    processor, watch = vlm().processor, Turns()
     chats = [
         [{"role": "user", "content": [{"type": "image", "path": photo}, {"type": "text", "text": _CAPTION}]}]
         for photo in photos
@@ -39,7 +59,7 @@ def decode(methods: str | None, photos: list[str]) -> dict[str, Any]:
     )
     options = {"max_new_tokens": _TOKENS, "eos_token_id": None, "seed": 0, "streamer": watch}
     ids = mm.generate(vlm().model, **inputs, methods=methods, **options)
-    return {"seconds": watch.seconds[1] * (_TOKENS - 1), "tokens": ids[:, -_TOKENS:].tolist()}
+    return {"seconds": watch.seconds, "tokens": ids[:, -_TOKENS:].tolist()}
 
 
 def _first_piece(start: Any) -> dict[str, Any]:
