@@ -3,7 +3,7 @@
     git worktree add ../release 7392638
     python -m benchmarks.engine speed chat --photos PHOTOS --peer ../release
 
-speed    decoding: plain, ngram, vcd and a batch of 8. Each side is a process of its own, and they take turns
+speed    decoding: plain, ngram, vcd and batches of 8. Each side is a process of its own, and they take turns
 chat     the first token of a conversation's second turn, against the peer asked afresh
 cache    cache memory for 15 short prompts beside a long one, against what their tokens need
 memory   peak memory for one long question in `ask_many`, against stock `generate`
@@ -26,7 +26,13 @@ from benchmarks.timing import machine, ratio
 
 _HERE = Path(__file__).parents[1]
 _REST = 0.03  # seconds, for the paused side's threads to stop spinning
-_DECODING = {"plain": (None, 1), "ngram": ("ngram", 1), "vcd": ("vcd", 1), "batch 8": (None, 8)}
+_DECODING = {  # methods, batch size, tokens
+    "plain": (None, 1, 128),
+    "ngram": ("ngram", 1, 128),
+    "vcd": ("vcd", 1, 128),
+    "batch 8": (None, 8, 128),
+    "batch 8, long": (None, 8, 256),  # too long for its cache to be set aside at once
+}
 
 
 class Side:
@@ -65,10 +71,12 @@ def _decode_in_turns(peer: Side, ours: Side, round: int, *arguments: Any) -> dic
 def speed(peer: Side, ours: Side, photos: Sequence[Path], count: int, cases: Sequence[str]) -> None:
     print("| Decoding | Peer, tokens/s | Ours, tokens/s | Speed-up | Same tokens |\n|---|---|---|---|---|")
     for name in cases:
-        methods, batch = _DECODING[name]
+        methods, batch, length = _DECODING[name]
         rounds = count if batch == 1 else max(2, count // 2)
         groups = [photos[at * batch :][:batch] for at in range(1 + rounds)]
-        _, *results = (_decode_in_turns(peer, ours, number, methods, group) for number, group in enumerate(groups))
+        _, *results = (
+            _decode_in_turns(peer, ours, number, methods, group, length) for number, group in enumerate(groups)
+        )
         runs = {who: [result[own] for result in results] for who, own in (("peer", peer), ("ours", ours))}
         seconds = {who: [result["seconds"] for result in own] for who, own in runs.items()}
         tokens = {who: [row for result in own for row in result["tokens"]] for who, own in runs.items()}
@@ -98,11 +106,11 @@ def chat(peer: Side, ours: Side, photos: Sequence[Path], count: int) -> None:
 
 
 def cache(peer: Side, ours: Side) -> None:
-    print("| max_new_tokens | Tokens held at the end | Peer's peak | Our peak |\n|---|---|---|---|")
-    for limit in (16, 48):
-        theirs, mine = (own.do("cache", limit) for own in (peer, ours))
+    print("| max_new_tokens | Used | Tokens held at the end | Peer's peak | Our peak |\n|---|---|---|---|---|")
+    for limit, used in ((16, 16), (48, 48), (256, 16)):
+        theirs, mine = (own.do("cache", limit, used) for own in (peer, ours))
         shares = (f"{own['slots'] / own['needed']:.2f}x" for own in (theirs, mine))
-        print(f"| {limit} | {mine['needed']:,} | {' | '.join(shares)} |", flush=True)
+        print(f"| {limit} | {used} | {mine['needed']:,} | {' | '.join(shares)} |", flush=True)
 
 
 def memory(peer: Path, rounds: int) -> None:

@@ -13,7 +13,7 @@ import torch
 import mmdecode as mm
 
 _CAPTION, _FOLLOW_UP = "Please describe this image in detail.", "What colours stand out?"
-_TOKENS, _TURN = 128, 16
+_TURN = 16  # tokens
 
 
 @remembered
@@ -42,7 +42,7 @@ class Turns:
         pass
 
 
-def decode(methods: str | None, photos: list[str]) -> dict[str, Any]:
+def decode(methods: str | None, photos: list[str], length: int) -> dict[str, Any]:
     """The seconds from the batch's first tokens to its last. Every caption has the same length."""
     processor, watch = vlm().processor, Turns()
     chats = [
@@ -57,9 +57,9 @@ def decode(methods: str | None, photos: list[str]) -> dict[str, Any]:
         return_tensors="pt",
         processor_kwargs={"size": {"longest_edge": 512}},
     )
-    options = {"max_new_tokens": _TOKENS, "eos_token_id": None, "seed": 0, "streamer": watch}
+    options = {"max_new_tokens": length, "eos_token_id": None, "seed": 0, "streamer": watch}
     ids = mm.generate(vlm().model, **inputs, methods=methods, **options)
-    return {"seconds": watch.seconds, "tokens": ids[:, -_TOKENS:].tolist()}
+    return {"seconds": watch.seconds, "tokens": ids[:, -length:].tolist()}
 
 
 def _first_piece(start: Any) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def afresh(photo: str, first: str, options: dict[str, Any]) -> dict[str, Any]:
     return _first_piece(lambda: vlm().stream(photo, history, max_new_tokens=48, seed=0, **options))
 
 
-def cache(limit: int) -> dict[str, Any]:
+def cache(limit: int, used: int) -> dict[str, Any]:
     """Cache slots at their peak, found from the tensors that are alive, so that neither side is taken at its word."""
     config, peak = vlm().model.config.text_config, 0
     slot = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
@@ -92,17 +92,24 @@ def cache(limit: int) -> dict[str, Any]:
     class Measure(mm.Guide):
         def guide(self, scores: Any, evidence: Any) -> Any:
             nonlocal peak
-            if max(evidence.positions) not in (0, 1, limit // 2, limit - 1):  # a search of all objects is slow
+            if max(evidence.positions) not in (0, 1, used // 2, used - 1):  # a search of all objects is slow
                 return scores
             tensors = (item for item in gc.get_objects() if type(item) is torch.Tensor and item.ndim == 6)
             stores = {item.untyped_storage().data_ptr(): item.untyped_storage().nbytes() for item in tensors}
             peak = max(peak, sum(stores.values()) // 4 // slot)
             return scores
 
+    class End(mm.Guide):
+        def guide(self, scores: Any, evidence: Any) -> Any:
+            ended = scores.clone()
+            for row, position in enumerate(evidence.positions):
+                ended[row, vlm().model.generation_config.eos_token_id] = 1e4 if position == used - 1 else -1e4
+            return ended
+
     texts = [f"Question {number}: what is the capital of France, and why is it there?" for number in range(15)]
     texts.insert(0, "Sum this up." + " word" * 1985)
-    options = {"max_new_tokens": limit, "min_new_tokens": limit, "batch_size": 16}
-    answers = vlm().ask_many([None] * 16, texts, methods=Measure(), **options)
+    options = {"max_new_tokens": limit, "batch_size": 16}
+    answers = vlm().ask_many([None] * 16, texts, methods=[Measure(), End()], **options)
     return {"slots": peak, "needed": sum(own.stats.prompt_tokens + own.stats.new_tokens for own in answers)}
 
 

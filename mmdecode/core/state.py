@@ -114,16 +114,19 @@ class RequestState:
 
     def keep(self, nodes: Sequence[int]) -> dict[int, int]:
         """Drop all other nodes from the tree and the cache. Returns the new node numbers."""
+        self._note_kept(nodes)
+        return self.tree.prune(nodes)
+
+    def _note_kept(self, nodes: Sequence[int]) -> None:
         if self._kept is None:
             self._kept = list(nodes)
         else:
             self._kept[self._settling :] = [self._kept[self._settling + node] for node in nodes]
-        return self.tree.prune(nodes)
 
     def settle(self, path: Sequence[int]) -> None:
         """Make a path from the top of the tree part of the trunk, and start a new tree."""
         self.settled += [self.tree.tokens[node] for node in path]
-        self.keep(path)
+        self._note_kept(path)
         self._settling += len(path)
         self.tree = Tree()
 

@@ -70,6 +70,8 @@ class Tree:
     def visibility(self, nodes: range | None = None) -> NDArray[np.bool_]:
         """[nodes, all up to the last of them]: each sees itself and its ancestors. By default, the new nodes."""
         start, stop = (self.cached, len(self)) if nodes is None else (nodes.start, nodes.stop)
+        if (start, stop) == (0, 1):  # every step without a draft
+            return np.ones((1, 1), np.bool_)
         width = (stop + 7) // 8
         packed = b"".join(bits.to_bytes(width, "little") for bits in self._lineages[start:stop])
         rows = np.frombuffer(packed, np.uint8).reshape(stop - start, width)

@@ -12,7 +12,7 @@ import torch
 
 from mmdecode.engine.config import EngineConfig
 from mmdecode.engine.state import SequenceGroup, Status
-from mmdecode.runner.kv_cache import LEAST_ROOM
+from mmdecode.runner.kv_cache import first_room
 
 
 def free_memory(device: torch.device) -> float:
@@ -112,7 +112,8 @@ class Scheduler:
         unprefilled = sum(own.unprefilled_tokens for own in active)
         if self._full or unprefilled >= self.prefill_tokens:
             return False
-        generated = (group.row.trunk + len(group.row.tree) + LEAST_ROOM) * max(1, len(group.branches))
+        room = first_room(len(group.request.prompt.ids), group.request.max_new_tokens)
+        generated = (group.row.trunk + len(group.row.tree) + room) * max(1, len(group.branches))
         tokens = unprefilled + group.unprefilled_tokens + generated
         return self._cache_bytes() + tokens * self.token_bytes <= self.budget
 

@@ -20,6 +20,7 @@ from mmdecode.runner.interface import SeqId
 ALIGN = 16  # slots; kernels read keys and masks in whole vectors
 LEAST_ROOM = 32  # free slots after a lane is made or grown
 _FORESEEN = 512  # generated tokens that count towards the size a sequence is expected to reach
+_RESERVED = 256  # the longest answer that is given its whole room before it starts
 _SPREAD = 1.5  # a pool takes sequences whose expected size is within this factor of its own
 _STATIC_ROOM = 128  # for a draft and its padding
 
@@ -31,6 +32,11 @@ def aligned(size: int) -> int:
 def bucket(size: int) -> int:
     """The next power of two."""
     return 1 << (size - 1).bit_length()
+
+
+def first_room(prompt: int, limit: int) -> int:
+    """Free slots after a prompt. An answer that cannot be much longer than it gets all at once, and never a copy."""
+    return max(LEAST_ROOM, limit + ALIGN) if limit <= min(2 * prompt, _RESERVED) else LEAST_ROOM
 
 
 @dataclass(eq=False)
@@ -129,7 +135,8 @@ class KVCache:
         for _, run in groupby(range(len(entries)), kind):
             layers = list(run)
             like, length = entries[layers[0]], entries[layers[0]].shape[2]
-            pool = self._new_pool(range(layers[0], layers[-1] + 1), like, length + coming + LEAST_ROOM)
+            capacity = length + coming + first_room(length + coming, sequence.room)
+            pool = self._new_pool(range(layers[0], layers[-1] + 1), like, capacity)
             sequence.slots.append(CacheSlot(pool, 0, sequence.length - length))
             for index, layer in enumerate(layers):
                 entries[layer] = pool.store[index, :, 0, :, :length].copy_(entries[layer])

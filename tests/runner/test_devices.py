@@ -113,7 +113,7 @@ def test_passes_on_the_meta_device(family, runtime):
         runner.keep(items[0].seq, [0, 2], settle=2)
         runner.free(runner.fork(items[0].seq, 12))
         assert noise.normal([1], (3, 40, 40), adapter.device).is_meta
-    assert [pool.store.shape[2:5] for pool in runner.cache.pools] == [(2, 2, 48), (1, 2, 240)]
+    assert [pool.store.shape[2:5] for pool in runner.cache.pools] == [(2, 2, 48), (1, 2, 256)]  # 200 + its answer
 
 
 def test_the_cache_grows_with_the_output():
