@@ -167,7 +167,7 @@ class DecodeContext:
         by_window: dict[int | None, AttentionMetadata] = {}
         like = group.slots[0].pool.store
         for layer in group.layers:
-            window = tables.windows[layer]
+            window = tables.runtime.window(layer)
             if window not in by_window:
                 hides = send(~self._visible(group, window), like.device)
                 mask = like.new_zeros(hides.shape).masked_fill_(hides, torch.finfo(like.dtype).min)

@@ -38,13 +38,12 @@ class RotaryTables:
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self.windows = [runtime.window(layer) for layer in range(runtime.depth)]
         self._tables: dict[int | None, Tensor] = {}  # by window: [cosines and sines, positions, head size]
 
     def get(self, layer: int, like: Tensor, positions: Places, on_device: Tensor) -> Rotary | None:
         if not self.runtime.tabulates:
             return rotary_table(self.runtime, layer, like, on_device[:, None], positions + 1)
-        window, needed = self.windows[layer], int(positions.max()) + 1
+        window, needed = self.runtime.window(layer), int(positions.max()) + 1
         if window not in self._tables or self._tables[window].shape[1] < needed:
             every = torch.arange(needed + _TABLE_ROOM, device=on_device.device)
             table = self.runtime.rotary(layer, like, every[:, None])

@@ -69,7 +69,7 @@ def _epsilons(layer: nn.Module) -> set[float]:
 
 def _rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     # The weight is applied after rounding to the model's dtype, as in transformers.
-    return weight * F.rms_norm(hidden, weight.shape, None, epsilon)
+    return F.rms_norm(hidden, weight.shape, None, epsilon).mul_(weight)
 
 
 class _Layer:

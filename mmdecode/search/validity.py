@@ -13,10 +13,13 @@ NAN, ALL_BANNED = -1, -2  # stand in for a token, so that finding them takes no 
 def read_tokens(tokens: Tensor, scores: Tensor) -> list[int]:
     """`tokens` [n] in one read, but `NAN` or `ALL_BANNED` where their `scores` [n, vocabulary] allow no choice."""
     ids, bests = torch.stack([tokens, scores.amax(-1).float()]).tolist()  # float32 is exact up to 16 million
-    return [
-        NAN if math.isnan(best) else ALL_BANNED if best == -math.inf else int(id)
-        for id, best in zip(ids, bests, strict=True)
-    ]
+    return [_flagged(int(id), best) for id, best in zip(ids, bests, strict=True)]
+
+
+def _flagged(token: int, best_score: float) -> int:
+    if math.isnan(best_score):
+        return NAN
+    return ALL_BANNED if best_score == -math.inf else token
 
 
 def require_valid(tokens: Tensor, scores: Tensor) -> Tensor:
