@@ -1,4 +1,4 @@
-"""Every private name of transformers, torch, accelerate and Ray that mmdecode relies on.
+"""Every private name of transformers, torch, accelerate and Ray that mmdecode uses, and how their releases differ.
 
 Imports are late, since the command line loads this module before it needs any of them.
 """
@@ -6,10 +6,11 @@ Imports are late, since the command line loads this module before it needs any o
 from __future__ import annotations
 
 import copy
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -21,7 +22,16 @@ M = TypeVar("M", bound="nn.Module")
 
 # transformers
 
-CACHE_KEYWORD = "cache"  # of a model's forward pass, and of what `generate` hands to a custom loop
+CACHE_KEYWORDS = ("cache", "past_key_values")  # the second up to 5.23 at least
+
+
+@cache
+def cache_keyword() -> str:
+    """Of a model's forward pass, and of what `generate` hands to a custom loop."""
+    from transformers import GenerationMixin
+
+    parameters = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+    return next(name for name in CACHE_KEYWORDS if name in parameters)
 
 
 def pad_token(generation_config: Any) -> int | None:
@@ -36,8 +46,8 @@ def first_end_token(generation_config: Any) -> int | None:
 
 
 def is_callers_cache(cache: Any) -> bool:
-    """Whether `generate` was given this cache, and did not make it."""
-    return bool(getattr(cache, "_is_user_defined", False))
+    """Whether `generate` was given this cache. Up to 5.12 that shows only if it holds something."""
+    return cache is not None and bool(getattr(cache, "_is_user_defined", False) or cache.get_seq_length())
 
 
 def are_default_positions(model: Any, ids: Tensor, arguments: Mapping[str, Any], positions: Tensor) -> bool:
@@ -90,6 +100,53 @@ def prepare_generation(model: Any, ids: Tensor, mask: Tensor | None, options: Ma
     inputs = {"attention_mask": mask, "position_ids": torch.zeros_like(ids)}
     prepared: tuple[Any, ...] = GenerationMixin.generate(model, ids, custom_generate=capture, **inputs, **options)
     return prepared
+
+
+def enter_generation(model: Any, inputs: Mapping[str, Any]) -> tuple[Any, Tensor, Any, dict[str, Any]]:
+    """The module, ids, config and forward arguments with which a model's own `generate` enters its loop."""
+    entered = []
+
+    def capture(
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **rest: Any,
+    ) -> Tensor:
+        entered.append((model, input_ids, generation_config, rest))
+        return input_ids
+
+    one_row = {"num_beams": 1, "num_return_sequences": 1, "max_new_tokens": 1, "max_length": None, "use_cache": True}
+    model.generate(**inputs, **one_row, custom_generate=capture)
+    return entered[0]
+
+
+def first_forward(model: Any, ids: Tensor, generation_config: Any, arguments: dict[str, Any]) -> Any:
+    """The pass over the prompt, as `generate` makes it."""
+    return model._prefill(ids, generation_config, arguments)
+
+
+def next_forward(model: Any, ids: Tensor, new: int, arguments: dict[str, Any], last_output: Any) -> Any:
+    """The pass over the last `new` of `ids`, as `generate` makes it. `arguments` are extended to cover them."""
+    import torch
+
+    held = arguments.get(cache_keyword())
+    for _ in range(new):
+        arguments.update(model._update_model_kwargs_for_generation(last_output, arguments))
+    if held is not None:  # that of `last_output` may have been copied or joined to others since
+        arguments[cache_keyword()] = held
+    if (last := arguments.get("cache_position")) is not None:  # the first releases number the new tokens
+        arguments["cache_position"] = last + torch.arange(1 - new, 1, device=last.device)
+    sliced = {"next_sequence_length": new} if _slices_by_count() else {}
+    return model(**model.prepare_inputs_for_generation(ids, **sliced, **arguments), return_dict=True)
+
+
+@cache
+def _slices_by_count() -> bool:
+    from transformers import GenerationMixin
+
+    return "next_sequence_length" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 
 
 # torch
@@ -167,7 +224,7 @@ def _on_original(hook: Callable[..., Any], original: nn.Module, copied: nn.Modul
 def mark_static_address(tensor: Tensor) -> None:
     import torch
 
-    torch._dynamo.mark_static_address(tensor)
+    torch._dynamo.mark_static_address(tensor, guard=False)  # 2.8 guards by default, and would compile for each cache
 
 
 def recompile_limit(graphs: int) -> AbstractContextManager[Any]:

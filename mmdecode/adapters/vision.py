@@ -163,7 +163,7 @@ class VisionAdapter(Inspectable):
     def forward(self, piece: EmbeddedPrompt, cache: Any, seen: int, hidden_states: bool) -> Any:
         return self.generator(
             **self.forward_inputs(piece),
-            **{compat.CACHE_KEYWORD: cache},
+            **{compat.cache_keyword(): cache},
             attention_mask=torch.ones(1, seen + len(piece), dtype=torch.long, device=self.device),
             use_cache=True,
             logits_to_keep=1,

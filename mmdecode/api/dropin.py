@@ -146,7 +146,7 @@ def _ending(streamer: Any) -> Iterator[None]:
 def _refuse_forward_arguments(model: Any, ids: Tensor, arguments: Mapping[str, Any], known: Collection[str]) -> None:
     """What `generate` would have passed on to the model's forward pass must not be dropped."""
     own = dict(arguments)
-    own[compat.CACHE_KEYWORD] = compat.is_callers_cache(own.get(compat.CACHE_KEYWORD))
+    own[compat.cache_keyword()] = compat.is_callers_cache(own.get(compat.cache_keyword()))
     own["mm_encoder_outputs"] = own.get("mm_encoder_outputs") or None
     positions = own.get("position_ids")
     own["position_ids"] = positions is not None and not compat.are_default_positions(model, ids, own, positions)

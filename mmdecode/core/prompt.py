@@ -96,10 +96,11 @@ class EmbeddedPrompt:
     layout: Layout
     embeds: Tensor  # [T, d]
     additions: Tensor | None = None  # [T, layers, d], added after each of the first layers
+    inputs: Mapping[str, Any] | None = None  # for a model with no adapter, which embeds them itself; d is then 0
 
     def __len__(self) -> int:
         return len(self.layout)
 
     def select(self, index: Tensor | slice, renumber: bool = False) -> EmbeddedPrompt:
         additions = None if self.additions is None else self.additions[index]
-        return EmbeddedPrompt(self.layout.select(index, renumber), self.embeds[index], additions)
+        return EmbeddedPrompt(self.layout.select(index, renumber), self.embeds[index], additions, self.inputs)

@@ -14,7 +14,7 @@ from mmdecode import compat
 
 _STOCK_PACKAGES = frozenset({"transformers", "torch", "kernels", "builtins", "contextlib", "functools", "typing"})
 # What the model's own pass gives to a layer, and our loop does not.
-_WITHHELD = frozenset({"attention_mask", "position_ids", "cache_position", "past_key_values", compat.CACHE_KEYWORD})
+_WITHHELD = frozenset({"attention_mask", "position_ids", "cache_position", *compat.CACHE_KEYWORDS})
 
 
 def is_stock(kind: type) -> bool:
