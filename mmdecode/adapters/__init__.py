@@ -56,4 +56,5 @@ def adapt(model: Any, processor: Any = None) -> VisionAdapter:
     if isinstance(model, VisionAdapter):
         return model
     model = unwrap(model)
-    return family(getattr(getattr(model, "config", None), "model_type", type(model).__name__))(model, processor)
+    kind = family(getattr(getattr(model, "config", None), "model_type", type(model).__name__))
+    return kind.variant(model.config)(model, processor)

@@ -88,6 +88,11 @@ class VisionAdapter(Inspectable):
 
     # What a family may change.
 
+    @classmethod
+    def variant(cls, config: Any) -> type[VisionAdapter]:
+        """The class for this very model, where one model type has several layouts."""
+        return cls
+
     @property
     def decoder(self) -> Any:
         return self.model.model.language_model
