@@ -7,19 +7,19 @@ import math
 from bisect import insort
 from collections.abc import Callable, Sequence
 
-import psutil
 import torch
 
 from mmdecode.engine.config import EngineConfig
 from mmdecode.engine.state import SequenceGroup, Status
 from mmdecode.runner.kv_cache import first_room
+from mmdecode.utils.memory import available_memory
 
 
 def free_memory(device: torch.device) -> float:
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
-    return psutil.virtual_memory().available if device.type in ("cpu", "mps") else math.inf
+    return available_memory() if device.type in ("cpu", "mps") else math.inf
 
 
 def release_memory(device: torch.device) -> None:
