@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import copy
 import inspect
+import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial, update_wrapper
 from types import MethodType
@@ -58,9 +59,89 @@ def are_default_positions(model: Any, ids: Tensor, arguments: Mapping[str, Any],
 
 
 def install_capturing_hooks(model: nn.Module) -> None:
-    from transformers.utils.output_capturing import maybe_install_capturing_hooks
-
+    try:
+        from transformers.utils.output_capturing import maybe_install_capturing_hooks
+    except ImportError:  # the first releases wrap each layer's `forward` for the length of a call
+        return
     maybe_install_capturing_hooks(model)
+
+
+def encoder_embeddings(encoder: nn.Module) -> Any:
+    """The first releases keep CLIP's and SigLIP's one level down."""
+    return getattr(getattr(encoder, "vision_model", encoder), "embeddings", None)
+
+
+def window_order(encoder: Any, grid_thw: Tensor) -> Tensor:
+    """The order into which Qwen2.5-VL's encoder sorts an image's tokens."""
+    try:
+        from transformers.vision_utils import get_vision_window_index
+    except ImportError:  # up to 5.8
+        return encoder.get_window_index(grid_thw)[0]
+    return get_vision_window_index(grid_thw, encoder.spatial_merge_size, encoder.window_size, encoder.patch_size)[0]
+
+
+def rotary_sections(rotary: Any) -> list[int] | None:
+    """How many frequencies M-RoPE gives to each axis; `None` for a rotary module with one axis."""
+    parameters = getattr(getattr(rotary, "config", None), "rope_parameters", None) or {}
+    sections: list[int] | None = getattr(rotary, "mrope_section", None)
+    return sections or (parameters.get("mrope_section") if attention_merges_axes(rotary) else None)
+
+
+def attention_merges_axes(rotary: Any) -> bool:
+    """Up to 5.12 at least, Qwen2-VL's rotary module gives a table for each axis, and its attention merges them."""
+    return any(
+        hasattr(sys.modules[kind.__module__], "apply_multimodal_rotary_pos_emb") for kind in type(rotary).__mro__
+    )
+
+
+def merged_axes(table: Tensor, sections: list[int]) -> Tensor:
+    """A rotary module's table as [batch, T, size], if it came as [axes, batch, T, size]."""
+    import torch
+
+    if table.ndim == 3:
+        return table
+    return torch.cat([part[number % len(sections)] for number, part in enumerate(table.split(sections * 2, -1))], -1)
+
+
+def deepstack_features(output: Any) -> list[Tensor]:
+    """Of one image, for each of the decoder's first layers. Up to 5.17 at least they are not split by image."""
+    return [own[0] if isinstance(own, tuple | list) else own for own in output.deepstack_features]
+
+
+def deepstack_inputs(model: Any, embeds: Tensor, layers: Sequence[Tensor]) -> dict[str, Any]:
+    """The forward arguments that give encoded images to `taking_encoded_images(model)`, a Qwen3-VL."""
+    from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
+
+    splits = "deepstack_features" in inspect.unwrap(type(model.model).get_image_features).__code__.co_names
+    fields: dict[str, Any] = {
+        "pooler_output": [embeds],
+        "deepstack_features": [(layer,) if splits else layer for layer in layers],
+    }
+    return encoded_inputs(model, BaseModelOutputWithDeepstackFeatures(**fields))
+
+
+def encoded_inputs(model: Any, output: Any) -> dict[str, Any]:
+    """The forward arguments that give an `output` of `get_image_features` to `taking_encoded_images(model)`."""
+    return {"mm_encoder_outputs": {"image": output}} if _takes_encoded(type(model.model)) else {"pixel_values": output}
+
+
+def taking_encoded_images(model: Any) -> Any:
+    """The model itself, or up to 5.17 at least a twin whose encoder hands on what it gets in the place of pixels."""
+    if _takes_encoded(type(model.model)):
+        return model
+    inner = twin(model.model)
+    vars(inner)["get_image_features"] = lambda pixel_values, *_, **__: pixel_values
+    return twin(model, {**named_children(model), "model": inner})
+
+
+@cache
+def _takes_encoded(kind: Any) -> bool:
+    return "mm_encoder_outputs" in inspect.signature(kind.forward).parameters
+
+
+def emu3_shape(processor: Any) -> tuple[str, int]:
+    """The ratio and the area in pixels that it draws by default. Up to 5.17 at least, they are no attributes."""
+    return getattr(processor, "ratio", "1:1"), getattr(processor, "image_area", 518_400)
 
 
 def attention_implementation(config: Any) -> str:

@@ -99,7 +99,7 @@ class Inspectable(OwnForward):
     @property
     def has_cls(self) -> bool:
         """Whether the encoder puts a class token before the patches."""
-        return any(hasattr(getattr(self.encoder, "embeddings", None), name) for name in _CLASS_TOKENS)
+        return any(hasattr(compat.encoder_embeddings(self.encoder), name) for name in _CLASS_TOKENS)
 
     @property
     def feature_layers(self) -> list[int]:

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from transformers.vision_utils import get_vision_window_index
 
+from mmdecode import compat
 from mmdecode.adapters.features import Features, grid
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.prompt import Layout, Prompt, Visual
@@ -51,8 +51,8 @@ class Qwen2VL(VisionAdapter):
     def patch_tokens(self, visual: Visual, tokens: int) -> Tensor:
         """A token's patches stand together, and Qwen2.5-VL also sorts the tokens into windows."""
         order = torch.arange(tokens)
-        if window := getattr(self.encoder, "window_size", None):
-            order, _ = get_vision_window_index(self._patches(visual), self.block, window, self.encoder.patch_size)
+        if getattr(self.encoder, "window_size", None):
+            order = compat.window_order(self.encoder, self._patches(visual))
         return order.repeat_interleave(self.block**2)[None]
 
     def arrange(self, layout: Layout, prompt: Prompt) -> Layout:

@@ -1,10 +1,12 @@
 """Qwen3-VL: Qwen2-VL's layout, with features from inside the encoder added after the decoder's first layers."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mmdecode import compat
 from mmdecode.adapters.qwen2_vl import Qwen2VL
 from mmdecode.core.host import send
 from mmdecode.core.prompt import EmbeddedPrompt
@@ -14,19 +16,19 @@ class Qwen3VL(Qwen2VL):
     model_types = ("qwen3_vl",)
 
     def additions(self, output: Any) -> Tensor | None:
-        layers = [own.to(output.pooler_output[0]) for (own,) in output.deepstack_features]
+        layers = [own.to(output.pooler_output[0]) for own in compat.deepstack_features(output)]
         return torch.stack(layers, 1) if layers else None
 
     def forward_inputs(self, piece: EmbeddedPrompt) -> dict[str, Any]:
         """The model takes those features only with an encoder's output, which it puts in the placeholders itself."""
         inputs = super().forward_inputs(piece)
         if piece.additions is not None and len(piece.layout.visual):
-            # Late, since every adapter is imported whichever model is used.
-            from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen
-
             visual = send(piece.layout.visual, self.device)
-            features = [(layer,) for layer in piece.additions[visual].unbind(1)]
-            fields: dict[str, Any] = {"pooler_output": [piece.embeds[visual]], "deepstack_features": features}
-            inputs["mm_encoder_outputs"] = {"image": qwen.BaseModelOutputWithDeepstackFeatures(**fields)}
+            inputs |= compat.deepstack_inputs(self.model, piece.embeds[visual], piece.additions[visual].unbind(1))
             inputs["inputs_embeds"][0, visual] = self.embed(torch.full_like(visual, self.image_token), visual)
         return inputs
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        adapter = copy.copy(self)
+        adapter.model = compat.taking_encoded_images(self.model)
+        return Qwen2VL.forward(adapter, *arguments, **options)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mmdecode import compat
 from mmdecode.core.model import ForwardContext
 from mmdecode.runner.layer_spec import NeedsOwnForward
 from mmdecode.runner.reroute import reroute
@@ -17,6 +18,8 @@ class Portable(StackRuntime):
     def __init__(self, stack: Stack) -> None:
         super().__init__(stack)
         self._call = threading.local()
+        # Attention that merges the axes' tables leaves a merged one as it is, if every axis has it.
+        self._table_shape = (3, 1, -1, -1) if compat.attention_merges_axes(stack.rotary) else (1, -1, -1)
         self._layers: list[Any] = [
             reroute(layer, [layer.get_submodule("self_attn")], _Attend(self._call), strict=True)
             for layer in stack.layers
@@ -36,7 +39,7 @@ class Portable(StackRuntime):
     def _run(self, module: Any, index: int, context: ForwardContext, hidden: Tensor) -> Tensor:
         rotary = context.rotary(index)
         self._call.pending = (context, index)
-        tables = rotary and (rotary[0][None], rotary[1][None])
+        tables = rotary and (rotary[0].expand(self._table_shape), rotary[1].expand(self._table_shape))
         output = module(hidden, position_embeddings=tables, attention_mask=None)
         if self._call.pending is not None:
             raise NeedsOwnForward(f"layer {index} has a replaced `forward` that bypasses the attention interface")

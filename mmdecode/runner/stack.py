@@ -59,6 +59,7 @@ class StackRuntime(Runtime):
         self.specs = layer_specs(stack.config, stack.layers)
         self.stable_length = stable_length(stack.rotary)
         self._typed = stack.rotary is not None and "layer_type" in inspect.signature(stack.rotary.forward).parameters
+        self._sections = compat.rotary_sections(stack.rotary)
 
         config = stack.config
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -72,14 +73,19 @@ class StackRuntime(Runtime):
         module = self.stack.rotary
         if module is None:
             return None
-        # [1, T], or [axes, 1, T]. A model with several axes repeats a single one by itself.
-        ids = (positions.T if positions.shape[1] == 1 else positions.T[:, None]).to(like.device)
+        ids = positions.T.to(like.device)  # [1, T], or [axes, T]
+        if self._sections:
+            ids = ids[:, None].expand(len(self._sections), 1, -1)
+        elif len(ids) > 1:
+            ids = ids[:, None]
         kind = [self.specs[layer].kind] if self._typed else []
         if self.stable_length is not None:
             # Such a module remembers the longest text that it has seen, until it sees a short one.
             module = compat.twin(module, own_buffers=True)
             module(like[:1], torch.zeros_like(ids[..., :1]), *kind)
         cos, sin = module(like[:1], ids, *kind)
+        if self._sections:
+            cos, sin = compat.merged_axes(cos, self._sections), compat.merged_axes(sin, self._sections)
         return cos[0], sin[0]
 
     def norm(self, hidden: Tensor) -> Tensor:

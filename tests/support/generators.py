@@ -37,7 +37,8 @@ def janus(side=4):
         size={"height": 8 * side, "width": 8 * side}, image_mean=[0.5] * 3, image_std=[0.5] * 3
     )
     template = tiny.template("<image_placeholder>").removeprefix("<s>")
-    processor = tf.JanusProcessor(images, tokens, template, num_image_tokens=side**2)
+    processor = tf.JanusProcessor(images, tokens, template)
+    processor.num_image_tokens = side**2  # the first releases take no such argument
     sizes = {"base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1, "latent_channels": 8}
     config = tf.JanusConfig(
         text_config=tiny.text_config(tokens, model_type="llama", num_hidden_layers=2),

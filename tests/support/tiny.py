@@ -247,7 +247,8 @@ def janus(**text):
     tokens = tokenizer(image_token="<image_placeholder>", boi_token="<begin_of_image>", eoi_token="<end_of_image>")
     tokens.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 2)])
     images = tf.JanusImageProcessor(size={"height": 32, "width": 32}, image_mean=[0.5] * 3, image_std=[0.5] * 3)
-    processor = tf.JanusProcessor(images, tokens, template("<image_placeholder>").removeprefix("<s>"), False, 16)
+    processor = tf.JanusProcessor(images, tokens, template("<image_placeholder>").removeprefix("<s>"))
+    processor.num_image_tokens = 16  # the first releases take no such argument
     sizes = {"base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1, "latent_channels": 8}
     config = tf.JanusConfig(
         text_config=text_config(tokens, model_type="llama", **text),

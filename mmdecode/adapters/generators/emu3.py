@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mmdecode import compat
 from mmdecode.adapters.generators.base import Condition, Frame, PicturePrompt, Size
 from mmdecode.adapters.generators.pretrained import Pretrained
 from mmdecode.core.model import Runtime
@@ -26,7 +27,7 @@ class Emu3(Pretrained):
         self.depth = len(self.decoder.layers)
         self.vocabulary = self.decoder.config.vocab_size
         self.context = self.decoder.config.max_position_embeddings
-        self.grid = processor.calculate_generate_size(processor.ratio, processor.image_area, processor.downsample_ratio)
+        self.grid = processor.calculate_generate_size(*compat.emu3_shape(processor), processor.downsample_ratio)
         self.cell = model.model.vqmodel.spatial_scale_factor
 
     def check_size(self, size: Size) -> None:
