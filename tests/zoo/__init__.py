@@ -3,10 +3,10 @@
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from tests.zoo import fixed, gemmas, grids, others, tiles
+from tests.zoo import codes, fixed, gemmas, grids, others, tiles
 from tests.zoo.kit import RECIPES, Specimen, Unbuildable
 
-__all__ = ["TYPES", "Specimen", "Unbuildable", "build", "fixed", "gemmas", "grids", "others", "tiles"]
+__all__ = ["TYPES", "Specimen", "Unbuildable", "build", "codes", "fixed", "gemmas", "grids", "others", "tiles"]
 
 TYPES = sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 

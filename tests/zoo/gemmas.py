@@ -4,10 +4,11 @@ from copy import deepcopy
 
 import transformers as tf
 
-from tests.zoo.kit import SQUARE, WINDOWS, Unbuildable, assemble, make, nested, recipe, words
+from tests.zoo.kit import SQUARE, WINDOWS, assemble, extend, make, marks, need_timm, nested, recipe, words
 
 SHARING = {"num_hidden_layers": 6, "layer_types": WINDOWS["layer_types"][:2] * 3, "num_kv_shared_layers": 2}
-MARKS = {role: f"<{role}>" for role in ("boi", "boa", "eoi", "image", "eoa", "audio")}
+EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+PATCHES = {"patch_size": 4, "pooling_kernel_size": 2}
 
 
 @recipe()
@@ -21,13 +22,9 @@ def paligemma(kind):
 
 @recipe()
 def gemma3n(kind):
-    if not tf.utils.is_timm_available():
-        raise Unbuildable("Its vision tower needs timm, which is not installed.")
-    tokens = words(boi="<boi>", boa="<boa>")
-    first = len(tokens)  # the image tokens follow the text's, and the audio tokens come last
-    for role in ("eoi", "image", "eoa", "audio"):
-        tokens._set_model_specific_special_tokens({f"{role}_token": MARKS[role]})
-        tokens.add_tokens([MARKS[role]], special_tokens=True)
+    need_timm()
+    tokens = words(**marks("boi boa"))
+    first = extend(tokens, **marks("eoi image eoa audio"))
     processor = assemble("Gemma3n", tokens, tf.SiglipImageProcessor(**SQUARE), image_seq_length=16)
     stages = [[{"block_type": "cn", "kernel_size": 3, "out_chs": 8, "stride": 2, "act_layer": None}] for _ in "ab"]
     tower = {"block_args": stages, "stem_size": 8, "msfa_output_resolution": 4}
@@ -44,11 +41,41 @@ def gemma3n(kind):
     return specimen
 
 
+def fourth(kind, name, text, vision, **changes):
+    images = getattr(tf, f"{name}ImageProcessor")(**PATCHES, max_soft_tokens=70)  # the fewest that it allows
+    processor = assemble(name, words(**marks("boi eoi image boa eoa audio"), video="<|video|>"), images)
+    text = {"global_head_dim": 32, "use_bidirectional_attention": "vision", "final_logit_softcapping": 30.0, **text}
+    return make(kind, processor, nested, text=text, vision=PATCHES | vision, **changes)
+
+
 @recipe()
 def gemma4(kind):
-    images = tf.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
-    processor = assemble("Gemma4", words(**MARKS, video="<|video|>"), images)
-    experts = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
-    text = {"global_head_dim": 32, "use_bidirectional_attention": "vision", "final_logit_softcapping": 30.0}
-    vision = {"patch_size": 4, "pooling_kernel_size": 2, "position_embedding_size": 64}
-    return make(kind, processor, nested, text=SHARING | experts | text, vision=vision)
+    return fourth(kind, "Gemma4", SHARING | EXPERTS | {"enable_moe_block": True}, {"position_embedding_size": 64})
+
+
+@recipe()
+def gemma4_unified(kind):
+    text = WINDOWS | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    return fourth(kind, "Gemma4Unified", text, {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 80})
+
+
+@recipe()
+def diffusion_gemma(kind):
+    return fourth(kind, "Gemma4", WINDOWS | EXPERTS, {"position_embedding_size": 64}, canvas_length=8)
+
+
+def third():
+    tokens = words(**marks("boi eoi image"))
+    return assemble("Gemma3", tokens, tf.Gemma3ImageProcessor(**SQUARE), "<boi>", image_seq_length=4)
+
+
+@recipe()
+def shieldgemma2(kind):
+    """With Gemma 3's processor, since its own replaces the question by safety policies."""
+    return make(kind, third(), nested, text=WINDOWS, vision={"vision_use_head": False}, mm_tokens_per_image=4)
+
+
+@recipe()
+def t5gemma2(kind):
+    encoder = {"text": WINDOWS, "vision": {"vision_use_head": False}, "mm_tokens_per_image": 4}
+    return make(kind, third(), nested, encoder=encoder, decoder=WINDOWS)

@@ -16,6 +16,8 @@ RECIPES = {}
 MOST_PARAMETERS = 20_000_000
 SQUARE = {"size": {"height": 32, "width": 32}}
 CROP = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+SAM = {"patch_size": 4, "window_size": 4, "global_attn_indexes": [1], "mlp_dim": 48}
+LATENT = {"num_key_value_heads": 4}  # latent attention does not group its heads
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 12}
 
 
@@ -52,6 +54,24 @@ def words(*specials, bos=False, **roles):
     if bos:
         tokens.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 2)])
     return tokens
+
+
+def marks(roles):
+    """A token for each of these roles, for processors that ask the tokenizer what it is called."""
+    return {role: f"<{role}>" for role in roles.split()}
+
+
+def extend(tokens, *specials, **roles):
+    """Add special tokens after the letters, for models that tell them from text by their ids. Returns the first id."""
+    first = len(tokens)
+    tokens.add_tokens([*specials, *roles.values()], special_tokens=True)
+    tokens._set_model_specific_special_tokens({f"{role}_token": token for role, token in roles.items()})
+    return first
+
+
+def need_timm():
+    if not tf.utils.is_timm_available():
+        raise Unbuildable("Its vision tower needs timm, which is not installed.")
 
 
 def assemble(name, tokens, images, placeholder=None, **options):

@@ -6,35 +6,43 @@ import re
 import transformers as tf
 
 
-def table(**rows):
-    return {name: int(size[1:]) for size, names in rows.items() for name in names.split()}
+def table(rows):
+    return {name: size for size, names in rows.items() for name in names.split()}
 
 
 TEXT = table(
-    _64="hidden_size d_model embed_dim word_embed_proj_dim",
-    _96="intermediate_size intermediate_size_mlp ffn_dim d_ff encoder_ffn_dim decoder_ffn_dim",
-    _32="moe_intermediate_size shared_expert_intermediate_size q_lora_rank",
-    _16="head_dim d_kv v_head_dim kv_lora_rank linear_key_head_dim linear_value_head_dim query_pre_attn_scalar",
-    _12="sliding_window attention_chunk_size",
-    _8="qk_rope_head_dim qk_nope_head_dim hidden_size_per_layer_input",
-    _4="num_hidden_layers num_layers layers encoder_layers decoder_layers num_attention_heads num_heads "
-    "attention_heads encoder_attention_heads decoder_attention_heads linear_num_value_heads "
-    "num_experts num_local_experts n_routed_experts moe_num_experts",
-    _2="num_key_value_heads linear_num_key_heads num_experts_per_tok",
-    _1="n_group topk_group first_k_dense_replace",
-    _1024="max_position_embeddings",
+    {
+        1: "n_group topk_group first_k_dense_replace",
+        2: "num_key_value_heads swa_num_key_value_heads linear_num_key_heads num_experts_per_tok moe_k",
+        4: "num_hidden_layers num_layers layers encoder_layers decoder_layers num_attention_heads num_heads "
+        "attention_heads encoder_attention_heads decoder_attention_heads swa_num_attention_heads linear_num_heads "
+        "linear_num_value_heads num_experts num_local_experts n_routed_experts moe_num_experts",
+        8: "qk_rope_head_dim qk_nope_head_dim hidden_size_per_layer_input hc_lowrank index_n_heads",
+        12: "sliding_window sliding_window_size attention_chunk_size",
+        16: "head_dim d_kv v_head_dim kv_lora_rank linear_head_dim linear_key_head_dim linear_value_head_dim "
+        "swa_head_dim query_pre_attn_scalar index_head_dim index_topk",
+        32: "moe_intermediate_size shared_expert_intermediate_size shared_experts_intermediate_size q_lora_rank "
+        "shared_intermediate_size moe_shared_expert_intermediate_size share_expert_dim moe_hidden_size",
+        64: "hidden_size d_model embed_dim word_embed_proj_dim",
+        96: "intermediate_size intermediate_size_mlp dense_intermediate_size ffn_dim d_ff encoder_ffn_dim "
+        "decoder_ffn_dim",
+        1024: "max_position_embeddings",
+    }
 )
 TOWER = table(
-    _64="out_hidden_size projection_dim",
-    _48="intermediate_size mlp_dim d_ff encoder_ffn_dim",
-    _36="num_position_embeddings",
-    _32="hidden_size embed_dim d_model image_size",
-    _16="head_dim d_kv",
-    _8="patch_size",
-    _3="num_hidden_layers depth encoder_layers",
-    _2="num_attention_heads num_heads attention_heads encoder_attention_heads num_key_value_heads",
+    {
+        2: "num_attention_heads num_heads attention_heads encoder_attention_heads num_key_value_heads",
+        3: "num_hidden_layers depth encoder_layers",
+        4: "pos_emb_height pos_emb_width posemb_grid_size",
+        8: "patch_size output_channels downsample_hidden_size",
+        16: "head_dim d_kv",
+        32: "hidden_size embed_dim d_model image_size",
+        36: "num_position_embeddings",
+        48: "intermediate_size mlp_dim d_ff encoder_ffn_dim projection_intermediate_size projection_hidden_dim",
+        64: "out_hidden_size projection_dim text_hidden_size output_dim adapter_out_dim max_image_size",
+    }
 )
-OUTER = table(_64="hidden_size projection_dim projector_hidden_size")
+OUTER = table({8: "num_query_tokens", 64: "hidden_size projection_dim projector_hidden_size"})
 SPARE = "<spare>"  # stands for every special token that no prompt holds
 
 
