@@ -1,7 +1,7 @@
 """Families that give every image the same number of tokens."""
 
-
 import transformers as tf
+from tokenizers.processors import TemplateProcessing
 
 from tests.zoo.kit import CROP, SAM, SQUARE, assemble, flat, make, marks, need_timm, nested, recipe, words
 
@@ -84,8 +84,8 @@ def pp_chart2table(kind):
 
 @recipe()
 def aria(kind):
-    images = tf.AriaImageProcessor(max_image_size=490)  # the smallest that it allows
-    processor = assemble("Aria", words(image="<image>"), images, size_conversion={490: 8})
+    processor = assemble("Aria", words(image="<image>"), tf.AriaImageProcessor(), size_conversion={490: 8})
+    processor.images_kwargs = {"max_image_size": 490}  # the smallest that it allows
     vision = {"image_size": 490, "patch_size": 35}
     return make(kind, processor, vision=vision, projector_patch_to_query_dict={196: 8})
 
@@ -123,16 +123,20 @@ def kosmos2(kind):
 def kosmos2_5(kind):
     images = tf.Kosmos2_5ImageProcessor(patch_size={"height": 4, "width": 4}, max_patches=32)
     processor = assemble("Kosmos2_5", words(**marks("boi eoi image")), images, "", num_image_tokens=8)
+    processor.images_kwargs = {"max_patches": 32}
     vision = {"patch_embed_hidden_size": 48, "max_num_patches": 32}
     return make(kind, processor, most_images=1, vision=vision, latent_query_num=8)
 
 
 @recipe()
 def git(kind):
-    return make(kind, assemble("Git", words(bos=True), tf.CLIPImageProcessor(**CROP), ""), most_images=1)
+    return make(kind, assemble("Git", words(bos=True), tf.CLIPImageProcessor(**CROP), ""), most_images=1, gain=0.7)
 
 
 @recipe()
 def blip(kind):
-    processor = assemble("Blip", words(bos=True), tf.BlipImageProcessor(**SQUARE), "")
-    return make(kind, processor, most_images=1, text={"encoder_hidden_size": 32, "sep_token_id": 3})
+    tokens = words()
+    ends = [("<s>", 2), ("</s>", 3)]  # `generate` drops the last token
+    tokens.backend_tokenizer.post_processor = TemplateProcessing("<s> $A </s>", special_tokens=ends)
+    processor = assemble("Blip", tokens, tf.BlipImageProcessor(**SQUARE), "")
+    return make(kind, processor, most_images=1, gain=0.7, text={"encoder_hidden_size": 32, "sep_token_id": 3})

@@ -61,7 +61,10 @@ def gemma4_unified(kind):
 
 @recipe()
 def diffusion_gemma(kind):
-    return fourth(kind, "Gemma4", WINDOWS | EXPERTS, {"position_embedding_size": 64}, canvas_length=8)
+    """It denoises a random canvas, so its output follows the global seed."""
+    specimen = fourth(kind, "Gemma4", WINDOWS | EXPERTS, {"position_embedding_size": 64}, canvas_length=8)
+    specimen.model.generation_config.max_denoising_steps = 4
+    return specimen
 
 
 def third():

@@ -1,6 +1,7 @@
 """Families that cut an image of any shape into a grid of patches, as Qwen2-VL does."""
 
 import transformers as tf
+from tokenizers import models, normalizers, pre_tokenizers
 
 from tests.zoo.kit import LATENT, WINDOWS, assemble, make, marks, recipe, words
 
@@ -68,7 +69,9 @@ def cohere_compass(kind):
 
 @recipe()
 def cosmos3_edge(kind):
-    return plain(kind, "Cosmos3Edge", "Cosmos3Edge", text=rope(4, 2, 2), vision={"num_patches": 16})
+    specimen = plain(kind, "Cosmos3Edge", "Cosmos3Edge", text=rope(4, 2, 2), vision={"num_patches": 16})
+    specimen.processor.return_mm_token_type_ids = True  # the model needs them
+    return specimen
 
 
 @recipe()
@@ -206,7 +209,7 @@ def inkling_mm_model(kind):
     images = tf.InklingImageProcessor(size={"height": 12, "width": 12})
     processor = assemble("Inkling", tokens, images, "<|content_image|><image>")
     text = INKLING | MOSTLY_SPARSE | {"logits_mup_width_multiplier": 1.5}
-    return make(kind, processor, text=text, vision={"patch_size": 12, "num_hidden_layers": 5})
+    return make(kind, processor, text=text, vision={"patch_size": 12})
 
 
 @recipe()
@@ -221,6 +224,15 @@ def nemotron_h_omni(kind):
 
 @recipe()
 def fuyu(kind):
-    tokens = words("|NEWLINE|", "<0x04>", image="|SPEAKER|")
-    images = tf.FuyuImageProcessor(size={"height": 48, "width": 64}, patch_size={"height": 12, "width": 12})
-    return make(kind, assemble("Fuyu", tokens, images, ""), most_images=1, patch_size=12)
+    """Its processor drops the space that a SentencePiece tokenizer puts before the placeholders, which are words."""
+    tokens, placeholders = words("<0x04>"), ["|SPEAKER|", "|NEWLINE|"]
+    backend, first = tokens.backend_tokenizer, len(tokens)
+    vocabulary = tokens.get_vocab() | {word: index for index, word in enumerate(placeholders, first)}
+    backend.model = models.BPE(vocabulary, [], unk_token="<unk>", ignore_merges=True)
+    backend.normalizer = normalizers.Prepend(" ")
+    splits = [pre_tokenizers.Split(word, "isolated") for word in placeholders]
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, backend.pre_tokenizer])
+    images = tf.FuyuImageProcessor(size={"height": 48, "width": 72}, patch_size={"height": 12, "width": 12})
+    specimen = make(kind, assemble("Fuyu", tokens, images, ""), most_images=1, patch_size=12, image_token_id=first)
+    specimen.model.get_output_embeddings().weight.data[first:] = 0
+    return specimen

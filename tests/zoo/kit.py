@@ -114,7 +114,7 @@ def _call(processor, questions, images, options):
     return processor(text=texts, images=images, padding=True, padding_side="left", return_tensors="pt", **options)
 
 
-def make(kind, processor, lay_out=flat, most_images=2, tokens=None, **changes):
+def make(kind, processor, lay_out=flat, most_images=2, tokens=None, gain=1.3, **changes):
     """The specimen whose configuration is the shrunken default with these changes."""
     tokens = tokens or processor.tokenizer
     config = shrink(tf.CONFIG_MAPPING[kind], tokens, **changes)
@@ -122,34 +122,43 @@ def make(kind, processor, lay_out=flat, most_images=2, tokens=None, **changes):
         size = tf.AutoModelForImageTextToText.from_config(deepcopy(config)).num_parameters()
     if size > MOST_PARAMETERS:
         raise ValueError(f"{kind} still has {size:,} parameters")
-    model = randomise(tf.AutoModelForImageTextToText.from_config(config, dtype=torch.float32), tokens)
+    model = randomise(tf.AutoModelForImageTextToText.from_config(config, dtype=torch.float32), tokens, gain)
     return Specimen(model, processor, partial(lay_out, processor), most_images)
 
 
 @torch.no_grad()
-def randomise(model, tokens):
-    """As `tiny.randomise`, but fit for experts, gates and decays too. No special token is ever the likeliest."""
+def randomise(model, tokens, gain=1.3):
+    """As `tiny.randomise`, but fit for experts, gates and decays too. No special token is ever the likeliest.
+
+    Decoders that normalise after each block need a lower `gain`, or they forget which token they were given.
+    """
     generator = torch.Generator().manual_seed(0)
-    table = model.get_input_embeddings()
+    scales = {
+        table.weight: float(getattr(table, "embed_scale", getattr(owner, "embed_scale", 1)))
+        for owner in model.modules()
+        for name, table in owner.named_children()
+        if name in ("embed_tokens", "embeddings", "word_embeddings", "shared") and isinstance(table, torch.nn.Embedding)
+    }
     for name, weight in model.named_parameters():
         if not weight.is_floating_point():
             continue
         values = torch.randn(weight.shape, generator=generator)
-        if weight is getattr(table, "weight", None):
-            weight.copy_(values * 2 / float(getattr(table, "embed_scale", 1)))
+        if weight in scales:
+            weight.copy_(values * 2 / scales[weight])
         elif name.endswith("A_log"):
             weight.copy_(0.5 * values - 2)  # a long memory
         elif weight.ndim > 1:
             stacked = weight.ndim == 3 and "expert" in name
-            weight.copy_(values * 1.3 / (weight.shape[-1] if stacked else weight[0].numel()) ** 0.5)
+            weight.copy_(values * gain / (weight.shape[-1] if stacked else weight[0].numel()) ** 0.5)
         else:
             weight.copy_(0.1 * values + (0 if name.endswith("bias") else 1))
-    head = model.get_output_embeddings().weight
+    speakers = [module for module in model.modules() if hasattr(module, "generate")]
+    head = next(filter(None, (speaker.get_output_embeddings() for speaker in speakers))).weight
     head.mul_(2)
     head[[index for index in range(len(head)) if index >= len(tokens)]] = 0
     head[[index for index in tokens.added_tokens_decoder if index < len(head)]] = 0
     start = {"decoder_start_token_id": 2} if model.config.is_encoder_decoder else {}
-    model.generation_config = tf.GenerationConfig(pad_token_id=1, bos_token_id=2, eos_token_id=3, **start)
+    model.generation_config = type(model.generation_config)(pad_token_id=1, bos_token_id=2, eos_token_id=3, **start)
     return model.eval()
 
 

@@ -13,7 +13,7 @@ def florence2(kind):
     processor = assemble("Florence2", words(image="<image>"), images, "")
     stages = {"depths": [1, 1], "patch_size": [7, 3], "patch_stride": [4, 2], "patch_padding": [3, 1]}
     widths = {"embed_dim": [16, 32], "num_heads": [2, 2], "num_groups": [2, 2], "patch_prenorm": [False, True]}
-    return make(kind, processor, most_images=1, vision={**stages, **widths, "window_size": 4})
+    return make(kind, processor, most_images=1, gain=0.7, vision={**stages, **widths, "window_size": 4})
 
 
 def pictures(images):
@@ -39,7 +39,7 @@ def pp_formulanet(kind):
 def vision_encoder_decoder(kind):
     decoder = {"model_type": "trocr", "is_decoder": True, "add_cross_attention": True}
     images = tf.ViTImageProcessor(**SQUARE)
-    return make(kind, None, pictures(images), 1, words(), encoder={"model_type": "vit"}, decoder=decoder)
+    return make(kind, None, pictures(images), 1, words(), gain=0.7, encoder={"model_type": "vit"}, decoder=decoder)
 
 
 @recipe()
@@ -50,7 +50,7 @@ def udop(kind):
         batch = tokens([text for _, text in questions], padding=True, return_tensors="pt")
         return {**batch, **pictures(images)(None, questions), "bbox": torch.zeros(*batch.input_ids.shape, 4)}
 
-    return make(kind, None, lay_out, 1, tokens, image_size=32, patch_size=8)
+    return make(kind, None, lay_out, 1, tokens, gain=0.7, image_size=32, patch_size=8)
 
 
 @recipe()

@@ -56,10 +56,10 @@ def shrink(config_class, tokens, sizes=None, base=(), **changes):
     defaults, values = fields(config_class), dict(base)
     parts = config_class.sub_configs
     sizes = sizes or (OUTER if "text_config" in parts else TEXT)
-    for name, default in defaults.items():
-        if name in sizes and type(values.get(name, default)) is int:
+    for name, default in (defaults | values).items():
+        if name in sizes and type(default) is int:
             values[name] = sizes[name]
-        elif name.startswith("vocab_size"):
+        elif name in ("vocab_size", "unpadded_vocab_size", "vocab_size_per_layer_input"):
             values[name] = len(tokens)
         elif name == "tie_word_embeddings":
             values[name] = False  # a tied random head only repeats the last token

@@ -149,12 +149,14 @@ def minicpm(kind):
 def molmo(kind):
     roles = {"image_start": "<im_start>", "image_end": "<im_end>", "image_patch": "<im_patch>", "image_col": "<im_col>"}
     roles |= {"low_res_image_start": "<low_res_im_start>", "image_low_res": "<im_low>"}
-    pointers = marks("point_patch point_subpatch point_loc seg_mask center_patch") if kind == "molmo3" else {}
+    pointers = marks("point_patch point_subpatch point_location segmentation_mask center_patch")
     tokens = words(**roles, **pointers, **marks("image video frame_start frame_end"))
     images = tf.Molmo2ImageProcessor(**SQUARE, max_crops=4, overlap_margins=[1, 1], patch_size=8)
     changes = {"image_patch_id": tokens.image_patch_token_id}
     if kind == "molmo3":
-        changes |= {f"{role}_id": getattr(tokens, f"{role}_token_id") for role in (*pointers, "image_low_res")}
+        names = ("point_patch_id", "point_subpatch_id", "point_loc_id", "seg_mask_id", "center_patch_id")
+        changes |= dict(zip(names, tokens.convert_tokens_to_ids([*pointers.values()]), strict=True))
+        changes["image_low_res_id"] = tokens.image_low_res_token_id
         changes |= {"point_query_dims": [16, 16, 16], "subpatch_hidden_size": 16, "patch_position_embedding_size": 16}
     vision = {"image_size": [32, 32], "num_position_embeddings": 16}
     processor = assemble(kind.capitalize(), tokens, images)
