@@ -13,7 +13,7 @@ from mmdecode.core.prompt import EmbeddedPrompt
 
 
 class Qwen3VL(Qwen2VL):
-    model_types = ("qwen3_vl",)
+    model_types = ("qwen3_vl", "qwen3_vl_moe")
 
     def additions(self, output: Any) -> Tensor | None:
         layers = [own.to(output.pooler_output[0]) for own in compat.deepstack_features(output)]

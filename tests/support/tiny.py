@@ -2,6 +2,7 @@
 
 import string
 from functools import cache
+from importlib import import_module
 
 import numpy as np
 import torch
@@ -15,12 +16,18 @@ from mmdecode.adapters import adapt
 from mmdecode.speculative.checkpoint import Checkpoint, signature
 from mmdecode.speculative.network import Network, Shape
 
-BUILDERS = {}
+BUILDERS = {}  # every test that goes through the families takes these
+EVERY_BUILDER = {}  # with their relatives, which only `tests/adapters` and `tests/versions` take, to save time
 NESTING = (tf.Idefics3Processor, tf.SmolVLMProcessor, tf.Gemma3Processor, tf.LlavaOnevisionProcessor)
 
 
 def builder(function):
     BUILDERS[function.__name__] = function
+    return relative(function)
+
+
+def relative(function):
+    EVERY_BUILDER[function.__name__] = function
     return function
 
 
@@ -119,11 +126,11 @@ def smolvlm():
     return _tiling("SmolVLM")
 
 
-def qwen(name, videos, vision, rope, **text):
+def qwen(name, videos, vision, rope, processor_of=None, **text):
     tokens = tokenizer("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
     images = tf.Qwen2VLImageProcessor(size={"shortest_edge": 256, "longest_edge": 1280}, patch_size=4)
     chat = template("<|vision_start|><|image_pad|><|vision_end|>")
-    processor = getattr(tf, f"{name}Processor")(images, tokens, videos, chat_template=chat)
+    processor = getattr(tf, f"{processor_of or name}Processor")(images, tokens, videos, chat_template=chat)
     rope = {"rope_type": "default", "rope_theta": 100.0, **rope}
     config = getattr(tf, f"{name}Config")(
         vision_config={"depth": 3, "num_heads": 2, "patch_size": 4, **vision},
@@ -266,7 +273,7 @@ FAMILIES = ("idefics3", "llava", "qwen2_5_vl")  # one of each kind: tiles, a fix
 def build(family, **changes):
     """A fresh model and processor, which a test may change."""
     with torch.random.fork_rng():
-        model, processor = BUILDERS[family](**changes)
+        model, processor = EVERY_BUILDER[family](**changes)
     return randomise(model, processor.tokenizer), processor
 
 
@@ -332,3 +339,6 @@ def inputs(processor, questions=QUESTIONS[:1], **options):
         images = [image for own in images for image in own]
     images = images if any(own for own, _ in questions) else None
     return processor(text=texts, images=images, padding=True, padding_side="left", return_tensors="pt", **options)
+
+
+import_module("tests.support.families")  # last, since it builds on this module

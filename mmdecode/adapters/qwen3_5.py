@@ -1,0 +1,7 @@
+"""Qwen3.5: Qwen2-VL's layout. Most of its decoder's layers are recurrent, so it runs on the generic runner."""
+
+from mmdecode.adapters.qwen2_vl import Qwen2VL
+
+
+class Qwen35(Qwen2VL):
+    model_types = ("qwen3_5", "qwen3_5_moe")
