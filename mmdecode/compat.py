@@ -71,6 +71,32 @@ def encoder_embeddings(encoder: nn.Module) -> Any:
     return getattr(getattr(encoder, "vision_model", encoder), "embeddings", None)
 
 
+def layer_states(output: Any) -> Tensor:
+    """In the first releases, some layers return a tuple."""
+    states: Tensor = output[0] if isinstance(output, tuple) else output
+    return states
+
+
+def logit_divisor(model: Any) -> float:
+    """Granite's `logits_scaling`, if this model's forward pass applies it. LLaVA-NeXT's does not up to 5.17 at least."""
+    divisor = getattr(model.config.get_text_config(), "logits_scaling", None)
+    return divisor if divisor and _names(type(model), "logits_scaling") else 1
+
+
+@cache
+def _names(kind: type, name: str, method: str = "forward") -> bool:
+    """Whether a method, or one that it overrides, has this name in its code."""
+    functions = [inspect.unwrap(vars(own)[method]) for own in kind.__mro__ if method in vars(own)]
+    codes = [function.__code__ for function in functions if hasattr(function, "__code__")]
+    return any(name in (*code.co_names, *code.co_consts) for code in codes)
+
+
+def position_arguments(attention: nn.Module, positions: Tensor) -> dict[str, Tensor]:
+    """How a layer is told its tokens' `positions` [T]. The first releases also number them in the cache."""
+    numbered = {"cache_position": positions} if _takes(type(attention), "cache_position") else {}
+    return {"position_ids": positions[None], **numbered}
+
+
 def window_order(encoder: Any, grid_thw: Tensor) -> Tensor:
     """The order into which Qwen2.5-VL's encoder sorts an image's tokens."""
     try:
@@ -112,7 +138,7 @@ def deepstack_inputs(model: Any, embeds: Tensor, layers: Sequence[Tensor]) -> di
     """The forward arguments that give encoded images to `taking_encoded_images(model)`, a Qwen3-VL."""
     from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
-    splits = "deepstack_features" in inspect.unwrap(type(model.model).get_image_features).__code__.co_names
+    splits = _names(type(model.model), "deepstack_features", "get_image_features")
     fields: dict[str, Any] = {
         "pooler_output": [embeds],
         "deepstack_features": [(layer,) if splits else layer for layer in layers],
@@ -122,12 +148,12 @@ def deepstack_inputs(model: Any, embeds: Tensor, layers: Sequence[Tensor]) -> di
 
 def encoded_inputs(model: Any, output: Any) -> dict[str, Any]:
     """The forward arguments that give an `output` of `get_image_features` to `taking_encoded_images(model)`."""
-    return {"mm_encoder_outputs": {"image": output}} if _takes_encoded(type(model.model)) else {"pixel_values": output}
+    return {"mm_encoder_outputs": {"image": output}} if _takes(type(model.model), "mm_encoder_outputs") else {"pixel_values": output}
 
 
 def taking_encoded_images(model: Any) -> Any:
     """The model itself, or up to 5.17 at least a twin whose encoder hands on what it gets in the place of pixels."""
-    if _takes_encoded(type(model.model)):
+    if _takes(type(model.model), "mm_encoder_outputs"):
         return model
     inner = twin(model.model)
     vars(inner)["get_image_features"] = lambda pixel_values, *_, **__: pixel_values
@@ -135,8 +161,8 @@ def taking_encoded_images(model: Any) -> Any:
 
 
 @cache
-def _takes_encoded(kind: Any) -> bool:
-    return "mm_encoder_outputs" in inspect.signature(kind.forward).parameters
+def _takes(kind: Any, argument: str) -> bool:
+    return argument in inspect.signature(kind.forward).parameters
 
 
 def emu3_shape(processor: Any) -> tuple[str, int]:
@@ -208,13 +234,19 @@ def first_forward(model: Any, ids: Tensor, generation_config: Any, arguments: di
     return model._prefill(ids, generation_config, arguments)
 
 
+def changing_arguments(model: Any, arguments: Mapping[str, Any], output: Any) -> set[str]:
+    """The forward arguments that `generate` replaces after each token."""
+    following = model._update_model_kwargs_for_generation(output, dict(arguments), False)
+    return {name for name, value in following.items() if value is not arguments.get(name)}
+
+
 def next_forward(model: Any, ids: Tensor, new: int, arguments: dict[str, Any], last_output: Any) -> Any:
     """The pass over the last `new` of `ids`, as `generate` makes it. `arguments` are extended to cover them."""
     import torch
 
     held = arguments.get(cache_keyword())
     for _ in range(new):
-        arguments.update(model._update_model_kwargs_for_generation(last_output, arguments))
+        arguments.update(model._update_model_kwargs_for_generation(last_output, arguments, False))
     if held is not None:  # that of `last_output` may have been copied or joined to others since
         arguments[cache_keyword()] = held
     if (last := arguments.get("cache_position")) is not None:  # the first releases number the new tokens

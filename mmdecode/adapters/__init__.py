@@ -8,6 +8,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from mmdecode import compat
+from mmdecode.adapters.generic import GenericAdapter, obstacle
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.errors import UnsupportedError
 
@@ -33,11 +34,20 @@ def families() -> dict[str, type[VisionAdapter]]:
 
 def family(model_type: str) -> type[VisionAdapter]:
     if model_type not in families():
-        raise UnsupportedError(
-            f"Models of type {model_type!r} are not supported. Vision-language types that are: "
-            f"{', '.join(sorted(families()))}. docs/architecture.md shows how to add one."
-        )
+        raise unsupported(model_type, "it has no adapter")
     return families()[model_type]
+
+
+def unsupported(model_type: str, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"Models of type {model_type!r} are not supported: {reason}. Decoder-only vision-language models are, and "
+        f"these types have every method: {', '.join(sorted(families()))}. docs/models.md lists all."
+    )
+
+
+def refusal(kind: type, config: Any) -> str | None:
+    """Why a model of this class and config answers no questions here, if it does not."""
+    return None if getattr(config, "model_type", None) in families() else obstacle(kind, config)
 
 
 def unwrap(model: Any) -> Any:
@@ -56,5 +66,8 @@ def adapt(model: Any, processor: Any = None) -> VisionAdapter:
     if isinstance(model, VisionAdapter):
         return model
     model = unwrap(model)
-    kind = family(getattr(getattr(model, "config", None), "model_type", type(model).__name__))
-    return kind.variant(model.config)(model, processor)
+    config = getattr(model, "config", None)
+    model_type = getattr(config, "model_type", type(model).__name__)
+    if reason := refusal(type(model), config):
+        raise unsupported(model_type, reason)
+    return families().get(model_type, GenericAdapter).variant(config)(model, processor)

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.functional import to_pil_image, to_tensor
-from transformers import AutoProcessor, StopStringCriteria
+from transformers import AutoProcessor, DynamicCache, StopStringCriteria
 
 from mmdecode import compat
 from mmdecode.adapters.features import Features
@@ -22,6 +22,7 @@ from mmdecode.adapters.inspection import Inspectable
 from mmdecode.core.encoder_cache import EncoderCache, recall
 from mmdecode.core.host import send
 from mmdecode.core.model import Adapter, Runtime
+from mmdecode.core.past import Past
 from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt, Visual
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.runner.kernels.operators import FastOperators
@@ -32,6 +33,24 @@ _MAX_ASPECT = 200  # past this, processors refuse an image or blow it up to giga
 _LONGEST_STRETCHED = 20_000  # pixels
 
 Messages = Sequence[Mapping[str, Any]]
+
+_LABELS = {"system": "", "user": "Question: ", "assistant": "Answer: "}
+
+
+def unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
+    ids = ids.cpu()
+    rows = [row.tolist() for row in (ids if mask is None else map(torch.masked_select, ids, mask.cpu().bool()))]
+    require(all(rows), "A prompt is empty.")
+    return rows
+
+
+def plain_text(messages: Messages) -> str:
+    """For a model with no chat template. One question goes in as it is; more turns take BLIP-2's form."""
+    texts = [" ".join(part["text"] for part in turn["content"] if part["type"] == "text") for turn in messages]
+    if all(turn["role"] != "assistant" for turn in messages):
+        return " ".join(texts)
+    turns = (_LABELS.get(turn["role"], "") + text for turn, text in zip(messages, texts, strict=True))
+    return " ".join([*turns, "Answer:"])
 
 
 class VisionAdapter(Inspectable):
@@ -92,6 +111,10 @@ class VisionAdapter(Inspectable):
     def variant(cls, config: Any) -> type[VisionAdapter]:
         """The class for this very model, where one model type has several layouts."""
         return cls
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self.inputs
 
     @property
     def decoder(self) -> Any:
@@ -165,15 +188,24 @@ class VisionAdapter(Inspectable):
     def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
         return choose_runtime(Stack.of(self.decoder, self.generator.get_output_embeddings()), name, compile)
 
-    def forward(self, piece: EmbeddedPrompt, cache: Any, seen: int, hidden_states: bool) -> Any:
-        return self.generator(
-            **self.forward_inputs(piece),
-            **{compat.cache_keyword(): cache},
-            attention_mask=torch.ones(1, seen + len(piece), dtype=torch.long, device=self.device),
-            use_cache=True,
-            logits_to_keep=1,
-            output_hidden_states=hidden_states,
-        )
+    def empty_past(self) -> Past:
+        return Past(DynamicCache(config=self.decoder.config))
+
+    def forward(self, piece: EmbeddedPrompt, past: Past, hidden_states: bool) -> Any:
+        mask = past.attention_mask(len(piece), self.device)
+        return self._own_pass(self.forward_inputs(piece), mask, past, 1, hidden_states)
+
+    def extend(self, tokens: Tensor, positions: Tensor, past: Past, hidden_states: bool) -> Any:
+        inputs = {"inputs_embeds": self.decoder.get_input_embeddings()(tokens), "position_ids": positions}
+        mask = past.attention_mask(tokens.shape[1], self.device) if past.is_padded else None
+        return self._own_pass(inputs, mask, past, tokens.shape[1], hidden_states)
+
+    def _own_pass(self, inputs: Mapping[str, Any], mask: Tensor | None, past: Past, logits: int, states: bool) -> Any:
+        cache = {compat.cache_keyword(): past.cache}
+        options = {"use_cache": True, "logits_to_keep": logits, "output_hidden_states": states}
+        output = self.generator(**inputs, **cache, attention_mask=mask, **options)
+        past.cache = output.get(compat.cache_keyword(), past.cache)
+        return output
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         return self.text(tokens)
@@ -246,9 +278,7 @@ class VisionAdapter(Inspectable):
 
     def split(self, ids: Tensor, mask: Tensor | None, inputs: Mapping[str, Any]) -> list[Prompt]:
         """One prompt per row of a batch, whichever side it is padded on."""
-        ids = ids.cpu()
-        rows = [row.tolist() for row in (ids if mask is None else map(torch.masked_select, ids, mask.cpu().bool()))]
-        require(all(rows), "A prompt is empty.")
+        rows = unpadded(ids, mask)
         require(
             all(0 <= token < self.vocabulary or token == self.image_token for row in rows for token in row),
             "input_ids holds ids outside this model's vocabulary. Was it prepared by this model's processor?",
@@ -349,6 +379,10 @@ class VisionAdapter(Inspectable):
         colours = to_tensor(image.resize((width, height), Image.Resampling.BICUBIC))
         mean, deviation = self.normalisation(colours)
         return self.with_canvas(visual, ((colours - mean) / deviation).to(visual.pixels))
+
+    def transformed(self, visual: Visual, transform: Callable[[Image.Image], Image.Image]) -> Visual:
+        """With a change to the raw image that keeps its size."""
+        return self.with_image(visual, transform(self.image(visual)))
 
     def pixels(self, visual: Visual, encoder: nn.Module) -> Tensor:
         """`visual.pixels` on the encoder's device, in its dtype."""

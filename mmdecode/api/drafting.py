@@ -26,10 +26,11 @@ def default_drafter(engine: Engine, methods: Sequence[Method], num_beams: int, d
     """The drafter to add, if one is wanted and can be used.
 
     Tree sizes follow timings, and in half precision a tree's size can change the rounding and so a token. "auto"
-    therefore drafts only in float32.
+    therefore drafts only in float32, and not on the generic runner, where drafts break a batch apart.
     """
     weights = (weight for weight in engine.adapter.model.parameters() if weight.is_floating_point())
-    wanted = all(weight.dtype == torch.float32 for weight in weights) if draft == "auto" else draft
+    pays = Feature.TREES in engine.runner.supports and all(weight.dtype == torch.float32 for weight in weights)
+    wanted = pays if draft == "auto" else draft
     if not wanted or Feature.DRAFTS not in engine.runner.supports or not takes_drafter(methods, num_beams):
         return []
     return [NGram() if engine.adapter.makes == "text" else Jacobi()]

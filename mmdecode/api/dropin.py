@@ -15,6 +15,7 @@ from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecod
 
 from mmdecode import compat
 from mmdecode.adapters import adapt, families
+from mmdecode.adapters.generic import KNOWN_INPUTS, parameters
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.call import one_call
 from mmdecode.api.setup import HFGenerationSetup, refuse
@@ -56,7 +57,7 @@ def generate(
         is_batch = isinstance(ids, Tensor) and ids.ndim == 2
         require(is_batch, "input_ids must be a tensor [batch, length], as the processor gives.")
         require(mask is None or mask.shape == ids.shape, "attention_mask must have the shape of input_ids.")
-        images = {name: options.pop(name) for name in (*adapter.inputs, *_IMPLIED) if name in options}
+        images = {name: options.pop(name) for name in (*adapter.input_names, *_IMPLIED) if name in options}
         # The processors are built where the ids are, and must be where the scores will be.
         mask = None if mask is None else mask.to(adapter.device)
         setup = HFGenerationSetup.make(adapter, ids.to(adapter.device), mask, call.methods, options)
@@ -98,7 +99,7 @@ def decoder(
         **rest: Any,
     ) -> Any:
         with _ending(streamer):
-            _refuse_forward_arguments(model, input_ids, rest, known=names)
+            _refuse_forward_arguments(model, input_ids, rest, known={*names, *_generic_inputs(model)})
             adapter = adapt(model, processor)
             ids, mask = input_ids.to(adapter.device), rest.get("attention_mask")
             setup = HFGenerationSetup(ids, mask, logits_processor, stopping_criteria, generation_config)
@@ -116,7 +117,7 @@ def decoder(
     names = {"seed", "pixel_values_videos", *_IMPLIED, *(name for kind in families().values() for name in kind.inputs)}
     named = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
-        for name in sorted({*names, *_ENCODER_OPTIONS})
+        for name in sorted({*names, *KNOWN_INPUTS, *_ENCODER_OPTIONS})
     ]
     decode.__signature__ = inspect.Signature([*fixed, *named, rest])  # type: ignore[attr-defined]
     return decode
@@ -141,6 +142,13 @@ def _ending(streamer: Any) -> Iterator[None]:
     finally:
         if streamer is not None:
             streamer.end()
+
+
+def _generic_inputs(model: Any) -> set[str]:
+    """A model with no adapter is given all that its forward pass names, as far as it arrives here untouched."""
+    if model.config.model_type in families():
+        return set()
+    return {*KNOWN_INPUTS, *_ENCODER_OPTIONS} & parameters(type(model))
 
 
 def _refuse_forward_arguments(model: Any, ids: Tensor, arguments: Mapping[str, Any], known: Collection[str]) -> None:

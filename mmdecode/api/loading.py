@@ -5,9 +5,16 @@ from typing import Any, Literal, overload
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+)
 
-from mmdecode.adapters import families, unwrap
+from mmdecode.adapters import refusal, unsupported, unwrap
 from mmdecode.adapters.generators.base import Generator
 from mmdecode.adapters.generators.checkpoints import locate, require_keys
 from mmdecode.adapters.generators.families import PRETRAINED, from_checkpoint, pretrained
@@ -52,17 +59,26 @@ class Unified(VLM, Painter):
         Painter.__init__(self, generator)
 
 
-def _check_use(name: str, answers: bool, draws: bool, makes: str | None) -> None:
-    if not (answers or draws):
+def _check_use(name: str, obstacle: str | None, draws: bool, makes: str | None) -> None:
+    """`obstacle` says why the model answers no questions."""
+    if obstacle and not draws:
         raise UnsupportedError(
-            f"Models of type {name!r} are not supported. Vision-language types that are: "
-            f"{', '.join(sorted(families()))}. Image generators: {', '.join(PRETRAINED)}, and the checkpoints of "
-            "LlamaGen and MAR. docs/architecture.md shows how to add one."
+            f"{unsupported(name, obstacle)} Image generators: {', '.join(PRETRAINED)}, and the checkpoints of "
+            "LlamaGen and MAR."
         )
-    if makes == "text" and not answers:
+    if makes == "text" and obstacle:
         raise UnsupportedError(f"{name!r} is an image generator, and answers no questions. Use `mmdecode draw`.")
     if makes == "image" and not draws:
         raise UnsupportedError(f"A {name!r} model cannot draw. Name an image generator, such as {DEFAULT_PAINTER}.")
+
+
+def _loader(config: Any) -> tuple[Any, type]:
+    """The auto class for a config, and the class that it makes. Phi-4-multimodal is listed as a language model."""
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return AutoModelForImageTextToText, object
 
 
 Name = str | os.PathLike[str]
@@ -97,13 +113,15 @@ def load(
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
     try:
         if checkpoint := locate(name, hub, {key: value for key, value in options.items() if key not in hub}):
-            _check_use(name, False, True, makes)
+            _check_use(name, "it only draws", True, makes)
             return Painter(from_checkpoint(checkpoint, target, None if isinstance(precision, str) else precision))
         if target.type != "cpu":
             options.setdefault("device_map", target)
-        kind = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub).model_type
-        _check_use(kind, kind in families(), kind in PRETRAINED, makes)
-        models, processors = AutoModelForImageTextToText, AutoProcessor
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
+        kind = config.model_type
+        models, model_class = _loader(config)
+        _check_use(kind, refusal(model_class, config), kind in PRETRAINED, makes)
+        processors = AutoProcessor
         if kind in PRETRAINED:
             models, processors = pretrained(kind).model_loader, pretrained(kind).processor_loader
         processor = processors.from_pretrained(name, trust_remote_code=False, **hub)
@@ -125,9 +143,11 @@ def wrap(model: Any, processor: Any = None) -> Any:
     if isinstance(model, Generator | VisionAdapter):
         require(processor is None, "An adapter has its processor already. Give only the adapter.")
         return Painter(model) if isinstance(model, Generator) else VLM(model)
-    kind = getattr(getattr(unwrap(model), "config", None), "model_type", type(model).__name__)
-    _check_use(kind, kind in families(), kind in PRETRAINED, None)
+    config = getattr(unwrap(model), "config", None)
+    kind = getattr(config, "model_type", type(model).__name__)
+    obstacle = refusal(type(unwrap(model)), config)
+    _check_use(kind, obstacle, kind in PRETRAINED, None)
     if kind not in PRETRAINED:
         return VLM(model, processor)
     generator = pretrained(kind)(unwrap(model), processor)
-    return Unified(generator) if kind in families() else Painter(generator)
+    return Painter(generator) if obstacle else Unified(generator)

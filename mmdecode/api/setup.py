@@ -43,7 +43,7 @@ REFUSED = {
     **dict.fromkeys(("output_attentions", "output_hidden_states", "token_healing", "synced_gpus"), _STOCK),
     **dict.fromkeys(("penalty_alpha", "constraints", "force_words_ids", "prefill_chunk_size"), _STOCK),
     **dict.fromkeys(("position_ids", "mm_encoder_outputs"), "pass the processor's output as it is"),
-    "inputs_embeds": "pass the processor's output to mm.generate. InstructBLIP's own generate hides it from mm.decoder",
+    "inputs_embeds": "pass the processor's output to mm.generate. A BLIP model's own generate hides it from mm.decoder",
     "pixel_values_videos": "video is not supported; pass frames as images",
     "dola_layers": "use mm.DoLa()",
     "compile_config": "pass compile=True",
@@ -66,7 +66,7 @@ def _checked(given: Mapping[str, Any], adapter: VisionAdapter) -> dict[str, Any]
     refuse(given)
     options = {name: value for name, value in given.items() if name in _option_names() or name not in REFUSED}
     if strange := sorted(options.keys() - _option_names()):
-        raise unknown("option", strange[0], {*_option_names(), *adapter.inputs, "methods", "seed", "max_side"})
+        raise unknown("option", strange[0], {*_option_names(), *adapter.input_names, "methods", "seed", "max_side"})
     for name in ("max_new_tokens", "num_beams"):
         value = options.get(name)
         require(value is None or (isinstance(value, int) and value > 0), f"{name} must be a whole number above 0.")

@@ -22,6 +22,8 @@ class PromptSplicer:
         """
         adapter = self.adapter
         adapter.check_text(messages)
+        if not adapter.embeds_prompts:  # its processor may give more than ids for the words
+            return make()
         short = adapter.tokenize(adapter.render(messages))  # with one placeholder per image
         if adapter.image_token not in short:
             return make()

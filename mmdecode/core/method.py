@@ -106,7 +106,10 @@ class Guide(Method, ABC):
 class Dropper(Method, ABC):
     """Removes visual tokens. Every branch of a request makes its own choice."""
 
-    needs = frozenset({Feature.DROPPING})
+    needs = frozenset({Feature.EMBEDDINGS})
+
+    # True promises to act only on `segment.prefix`, before the first layer. Hybrid decoders allow no more than that.
+    before_decoder: ClassVar[bool] = False
 
     @abstractmethod
     def drop(self, segment: Segment) -> Iterator[int]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.past import Past
 from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt
 from mmdecode.errors import UnsupportedError
 
@@ -22,9 +23,11 @@ class Feature(Enum):
     """What a runner may offer beyond logits and hidden states."""
 
     DRAFTS = "scores several tokens of a request in one pass"
+    TREES = "scores drafts that branch"
     DROPPING = "removes tokens between the layers"
     EDITS = "edits attention scores or hidden states"
     ATTENTION = "reads attention weights"
+    EMBEDDINGS = "lets a method read and change the prompt's embeddings"
     CHUNKS = "computes a prompt in parts"
 
 
@@ -157,6 +160,8 @@ class Adapter(ABC):
 class OwnForward(Adapter):
     """An adapter that can call the model's own forward pass, as the generic runner does."""
 
+    embeds_prompts: ClassVar[bool] = True  # or else the model does, from `EmbeddedPrompt.inputs`
+
     @property
     @abstractmethod
     def decoder(self) -> Any:
@@ -168,5 +173,12 @@ class OwnForward(Adapter):
         """The module that has the language head."""
 
     @abstractmethod
-    def forward(self, piece: EmbeddedPrompt, cache: Any, seen: int, hidden_states: bool) -> Any:
-        """The model's output for the T tokens of `piece`, which follow the `seen` tokens in a transformers cache."""
+    def empty_past(self) -> Past: ...
+
+    @abstractmethod
+    def forward(self, piece: EmbeddedPrompt, past: Past, hidden_states: bool) -> Any:
+        """The model's output for a prompt, or for its next part. `past` has one row, and takes the tokens in."""
+
+    @abstractmethod
+    def extend(self, tokens: Tensor, positions: Tensor, past: Past, hidden_states: bool) -> Any:
+        """The same for generated `tokens` [rows, new] at `positions` [rows, new], with logits for all of them."""

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from mmdecode.core.context import MethodContext
 from mmdecode.core.encoder_cache import EncoderCache
-from mmdecode.core.model import Adapter
+from mmdecode.core.model import Adapter, Feature
 from mmdecode.core.noise import row_seeds
 from mmdecode.core.params import SamplingParams
 from mmdecode.core.processors import HFProcessors
@@ -96,6 +96,7 @@ class Intake:
             request.params.beams,
             batch_size=self.config.max_requests,
             isolates=self.config.isolate_errors,
+            trees=Feature.TREES in self.runner.supports,
         )
         group = MethodGroup(context, self.runner)
         if shared:

@@ -15,6 +15,15 @@ from mmdecode.runner.interface import ModelRunner
 from mmdecode.search.beam import BeamSearch
 from mmdecode.search.sampler import TreeSampler
 
+_ALWAYS = "guides such as VCD, RITUAL, ICD, M3ID, DeCo and DoLa; guards; beam search"
+_METHODS_THAT_NEED = {
+    Feature.DRAFTS: "drafters such as NGram",
+    Feature.EMBEDDINGS: "droppers that act before the decoder, such as DivPrune",
+}
+_HOOK_ADVICE = (
+    " If a hook or patch of yours is the cause, write it as an mm.Intervention, which combines with everything."
+)
+
 
 def check_methods(methods: Sequence[object], adapter: Adapter) -> list[Method]:
     """What can be refused before there is a runner."""
@@ -54,12 +63,14 @@ def identity(method: object, depth: int) -> Hashable:
 
 def needs(method: Method) -> set[Feature]:
     """Those of every slot that it fills."""
-    return {
+    declared = {
         feature
         for kind in type(method).__mro__
         for feature in vars(kind).get("needs") or ()
         if isinstance(feature, Feature)
     }
+    in_decoder = isinstance(method, Dropper) and not method.before_decoder
+    return declared | {Feature.DROPPING} if in_decoder else declared
 
 
 class MethodGroup:
@@ -129,11 +140,12 @@ def _edited_layers(method: Intervention, depth: int) -> frozenset[int]:
 
 
 def _check_support(name: str, features: set[Feature], runner: ModelRunner) -> None:
-    if missing := sorted(feature.value for feature in features - runner.supports):
+    if missing := [feature.value for feature in Feature if feature in features - runner.supports]:
+        offered = [methods for feature, methods in _METHODS_THAT_NEED.items() if feature in runner.supports]
+        advice = "" if Feature.DRAFTS in runner.supports else _HOOK_ADVICE
         raise UnsupportedError(
             f"{name} needs a runner that {missing[0]}. This model runs on the generic one, because {runner.reason}. "
-            "Guides, guards and beam search work there. If a hook or patch of yours is the cause, write it as an "
-            "mm.Intervention, which combines with everything."
+            f"These work there: {'; '.join([_ALWAYS, *offered])}.{advice}"
         )
 
 

@@ -47,7 +47,7 @@ class RITUAL(Guide):
         row.stats.counts[f"ritual_{name}"] = 1
 
         def transform(visual: Visual, key: int) -> Visual:
-            return adapter.with_image(visual, TRANSFORMS[name](adapter.image(visual), Random(key)))
+            return adapter.transformed(visual, lambda image: TRANSFORMS[name](image, Random(key)))
 
         return [distorted(row, "ritual", name, transform)]
 

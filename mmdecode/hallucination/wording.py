@@ -12,7 +12,7 @@ from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
 from mmdecode.core.results import Choice
 from mmdecode.core.state import RequestState
-from mmdecode.errors import require
+from mmdecode.errors import UnsupportedError, require
 
 _PROBE = "mmdecode-probe"
 
@@ -31,7 +31,8 @@ class Wording:
         self.spans = self.adapter.spans(self.prompt)
         self.end = self.spans[-1].stop
         # Where the image leads the prompt, the text still opens with its own first token.
-        self.end += self.prompt.ids[self.end : self.end + 1] == (self.adapter.decoder.config.bos_token_id,)
+        opening = getattr(self.adapter.decoder.config, "bos_token_id", None)
+        self.end += self.prompt.ids[self.end : self.end + 1] == (opening,)
 
     def tokenize(self, text: str) -> tuple[int, ...]:
         """A model's own words may spell a placeholder, which would stand for no image."""
@@ -59,6 +60,7 @@ class Wording:
         """Another question in the same frame, about all the images or about one."""
         ids, images = self.prompt.ids[: self.end], self.prompt.images
         if image is not None:
+            self._check_apart()
             ids = ids[: self.spans[0].start] + ids[self.spans[image]] + ids[self.spans[-1].stop :]
             images = (images[image],)
         ids += self.tokenize(self.gap + text + closing(self.adapter))
@@ -66,11 +68,20 @@ class Wording:
 
     def without_images(self, stand_ins: Sequence[tuple[int, ...]] | None = None) -> Prompt:
         """The prompt with each image, delimiters included, deleted or replaced by other tokens."""
+        if stand_ins:
+            self._check_apart()
         ids = list(self.prompt.ids)
         for number, span in reversed(list(enumerate(self.spans))):
             ids[span] = stand_ins[number] if stand_ins else ()
         require(ids, "The prompt holds nothing but images, and this method needs some text.")
         return replace(self.prompt, ids=tuple(ids), images=())
+
+    def _check_apart(self) -> None:
+        if len(self.spans) != len(self.prompt.images):
+            raise UnsupportedError(
+                "This method takes a prompt's images one by one, which needs an adapter for the model's family. "
+                "Give one image, or use VCD, RITUAL, ICD, M3ID, DeCo or DoLa."
+            )
 
 
 def side_request(

@@ -1,4 +1,4 @@
-"""The runner that calls the model's own forward pass, with one transformers cache per sequence.
+"""The runner that calls the model's own forward pass, on transformers' caches.
 
 It makes the calls that stock `generate` would: one for the prompt, and one per token. Hooks, patches and unusual
 decoders therefore act as they do there.
@@ -6,52 +6,28 @@ decoders therefore act as they do there.
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, count
-from typing import Any
+from itertools import accumulate, count, pairwise
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from mmdecode.core.host import send
-from mmdecode.core.model import Feature, ForwardContext, Output, OwnForward, Runtime
-from mmdecode.core.prompt import EmbeddedPrompt, Layout
+from mmdecode.core.model import Feature, Output, OwnForward
+from mmdecode.core.past import Past
+from mmdecode.core.prompt import EmbeddedPrompt
 from mmdecode.core.prompt_state import PromptState
 from mmdecode.errors import UnsupportedError
 from mmdecode.runner.interface import DecodeItem, ModelRunner, PassOutput, PrefillItem, SeqId
+from mmdecode.runner.readout import Readout
+from mmdecode.runner.rows import Row, can_crop, gather, will_crop
+from mmdecode.runner.stepper import Feed, Stepper
 
 Path = tuple[int, ...]  # generated tokens
 
-_SPARE_TIPS = 8  # caches kept for tips of a tree that the last pass did not extend
-_FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "embedding_norm", "ln_f")
-_APPENDING = (DynamicLayer, DynamicSlidingWindowLayer)  # cache layers that never write into a tensor that they hold
-
-
-class _Readout(Runtime):
-    """What guides may use of a decoder whose layers are not ours to call."""
-
-    name = "generic"
-
-    def __init__(self, adapter: OwnForward) -> None:
-        self.depth = adapter.depth
-        self._decoder = adapter.decoder
-        self._head = adapter.generator.get_output_embeddings()
-
-    def layer(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
-        raise UnsupportedError("The generic runner cannot call a single layer.")
-
-    def norm(self, hidden: Tensor) -> Tensor:
-        for name in _FINAL_NORMS:
-            if hasattr(self._decoder, name):
-                return getattr(self._decoder, name)(hidden[None])[0]
-        raise UnsupportedError(f"{type(self._decoder).__name__} has no final norm to read an early layer through.")
-
-    def head(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden[None])[0]
+_SPARE_TIPS = 8  # rows kept for tips of a tree that the last pass did not extend
+_MOST_BEHIND = 8  # accepted tokens that a saved state may lag, and that go through each draft's pass again
 
 
 @dataclass(eq=False)
@@ -60,39 +36,40 @@ class _Sequence:
     computed: int = 0  # tokens of the prompt
     settled: Path = ()
     nodes: list[Path] = field(default_factory=list)  # each cached node's tokens, the settled ones included
-    # A transformers cache holds one text, so a tree has one per growing tip. Any other is computed again if needed.
-    caches: dict[Path, Any] = field(default_factory=dict)
+    # A row of a cache holds one text, so a tree has one per growing tip. Any other is computed again if needed.
+    rows: dict[Path, Row] = field(default_factory=dict)
     states: dict[int, Tensor] = field(default_factory=dict)
 
 
-def _snapshot(cache: Any) -> Any:
-    """A cache that can go on without changing this one."""
-    copied = copy.copy(cache)
-    copied.layers = [copy.copy(own) if type(own) in _APPENDING else copy.deepcopy(own) for own in cache.layers]
-    return copied
+@dataclass(frozen=True, eq=False)
+class _Chain:
+    """New nodes, each the child of the one before."""
 
+    sequence: _Sequence
+    paths: Sequence[Path]
 
-def _croppable(cache: Any) -> bool:
-    """A sliding window has forgotten its past, and a recurrent state cannot be taken apart."""
-    return all(type(layer) is DynamicLayer for layer in cache.layers)
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+    @property
+    def parent(self) -> Path:
+        return self.paths[0][:-1]
 
 
 class GenericRunner(ModelRunner):
-    """`divisible` says that the model gives the same result for a prompt in parts, as a hook might not."""
+    """`stock` says that no hook, and no rule that reads a pass's length, can tell how tokens are grouped into calls.
 
-    def __init__(self, adapter: OwnForward, reason: str, divisible: bool = False) -> None:
+    Only then are requests batched, drafts scored and prompts computed in parts.
+    """
+
+    def __init__(self, adapter: OwnForward, reason: str, stock: bool = False) -> None:
         self.adapter = adapter
-        self.runtime = _Readout(adapter)
+        self.runtime = self._readout = Readout(adapter)
         self.reason = reason
-        self.supports = frozenset({Feature.CHUNKS} if divisible and _croppable(self._empty_cache()) else ())
+        offered = {
+            Feature.DRAFTS: stock,
+            Feature.EMBEDDINGS: adapter.embeds_prompts,
+            Feature.CHUNKS: stock and adapter.embeds_prompts and will_crop(adapter.empty_past()),
+        }
+        self.supports = frozenset(feature for feature, is_offered in offered.items() if is_offered)
+        self._stepper = Stepper(adapter, self._readout, stock)
         self._sequences: dict[SeqId, _Sequence] = {}
         self._ids = count()
 
@@ -105,15 +82,25 @@ class GenericRunner(ModelRunner):
         return PassOutput(Output.join([self._prefill(item, taps) for item in items]), range(len(items)))
 
     def decode(self, items: Sequence[DecodeItem], taps: Collection[int] = ()) -> PassOutput:
-        outputs: list[Output] = []
-        grown = {}
+        grown, chains = {}, []
+        waves: defaultdict[int, list[_Chain]] = defaultdict(list)  # a parent is in an earlier one than its children
         for item in items:
             sequence = self._sequences[item.seq]
-            grown[sequence] = paths = self._paths(sequence, item)
-            outputs += self._grow(sequence, paths[len(sequence.nodes) :], taps)
+            grown[sequence] = _paths(sequence, item)
+            new = grown[sequence][len(sequence.nodes) :]
+            top = min(map(len, new))
+            for chain in _chains(sequence, new):
+                chains.append(chain)
+                waves[len(chain.paths[0]) - top].append(chain)
+        outputs: dict[_Chain, Output] = {}
+        for _, wave in sorted(waves.items()):
+            outputs.update(zip(wave, self._grow(wave, taps), strict=True))
         for sequence, paths in grown.items():
+            for abandoned in list(sequence.rows)[: len(sequence.nodes) - len(paths) - _SPARE_TIPS]:
+                del sequence.rows[abandoned]
             sequence.nodes = paths
-        return PassOutput(Output.join(outputs), [0, *accumulate(len(item.inputs) for item in items[:-1])])
+        starts = [0, *accumulate(len(item.inputs) for item in items[:-1])]
+        return PassOutput(Output.join([outputs[chain] for chain in chains]), starts)
 
     def keep(self, seq: SeqId, nodes: Sequence[int], settle: int = 0) -> None:
         sequence = self._sequences[seq]
@@ -121,36 +108,33 @@ class GenericRunner(ModelRunner):
         if settle:
             sequence.settled = kept[settle - 1]
         sequence.nodes = kept[settle:]
-        self._keep_caches(sequence, {sequence.settled, *sequence.nodes})
+        _keep_rows(sequence)
 
     def fork(self, seq: SeqId, length: int, capacity: int = 0) -> SeqId:
         source = self._sequences[seq]
-        settled = source.settled[: max(0, length - source.computed)]
-        cache = _snapshot(self._cache_at(source, settled))
-        if length < source.computed:
-            cache.crop(length - source.computed)
+        row = self._row_at(source, source.settled[: max(0, length - source.computed)])
+        row = Row(gather([replace(row, cut=row.cut + row.length - length)]))
         states = {layer: values[:length] for layer, values in source.states.items()}
         fork = self.create()
         # Whatever it holds counts as its prompt. The prefill that continues it brings the embeddings.
-        self._sequences[fork] = _Sequence(None, length, caches={(): cache}, states=states)
+        self._sequences[fork] = _Sequence(None, length, rows={(): row}, states=states)
         return fork
 
     def truncate(self, seq: SeqId, length: int) -> None:
         sequence = self._sequences[seq]
         sequence.settled = sequence.settled[:length]
         sequence.nodes = []
-        self._keep_caches(sequence, {sequence.settled})
+        _keep_rows(sequence)
 
     def free(self, seq: SeqId) -> None:
         del self._sequences[seq]
 
     def used_bytes(self, seq: SeqId) -> int:
-        layers = [vars(layer) for cache in self._sequences[seq].caches.values() for layer in cache.layers]
-        return sum(tensor.nbytes for tensor in _tensors(layers))
+        return sum(row.nbytes for row in self._sequences[seq].rows.values())
 
     @property
     def allocated_bytes(self) -> int:
-        return sum(map(self.used_bytes, self._sequences))
+        return sum(Row(past).nbytes * len(past.lengths) for past in self._pasts())
 
     @property
     def sequences(self) -> int:
@@ -159,81 +143,104 @@ class GenericRunner(ModelRunner):
     def read_attention(self, prompt: PromptState, queries: Tensor, upcoming: bool) -> Tensor:
         raise UnsupportedError("The generic runner cannot read attention weights.")
 
-    def _empty_cache(self) -> Any:
-        return DynamicCache(config=self.adapter.decoder.config)
+    def _pasts(self) -> set[Past]:
+        return {row.past for sequence in self._sequences.values() for row in sequence.rows.values()}
 
-    def _forward(self, piece: EmbeddedPrompt, cache: Any, seen: int, taps: Collection[int]) -> Output:
+    def _forward(self, piece: EmbeddedPrompt, past: Past, taps: Collection[int] = ()) -> Output:
         """The last token's logits, and all tokens' states."""
-        result = self.adapter.forward(piece, cache, seen, hidden_states=bool(taps))
-        states = {layer: result.hidden_states[-1 if layer == self.runtime.depth else layer][0] for layer in taps}
-        return Output(result.logits[0, -1:], states)
+        output = self.adapter.forward(piece, past, hidden_states=bool(taps))
+        past.lengths = [past.width + len(piece)]
+        states = self._readout.states(output, taps)
+        return Output(output.logits[0, -1:], {layer: own[0, -len(piece) :] for layer, own in states.items()})
 
     def _prefill(self, item: PrefillItem, taps: Collection[int]) -> Output:
         sequence, prompt = self._sequences[item.seq], item.prompt
+        prompt.resume(0)
+        if prompt.resume_at is not None:
+            raise UnsupportedError("The generic runner cannot drop tokens between the layers.")
         start = sequence.computed
-        cache = sequence.caches[()] if start else self._empty_cache()
-        output = self._forward(prompt.prefix.select(slice(start, item.stop)), cache, start, {*taps, *item.prompt_taps})
+        past = sequence.rows[()].past if start else self.adapter.empty_past()
+        output = self._forward(prompt.prefix.select(slice(start, item.stop)), past, {*taps, *item.prompt_taps})
         for layer in item.prompt_taps:
             earlier = [sequence.states[layer]] if start else []
             prompt.states[layer] = torch.cat([*earlier, output.states[layer]])
         prompt.computed[:] = prompt.layouts[:] = [prompt.layout] * self.runtime.depth
-        self._sequences[item.seq] = _Sequence(prompt.prefix, item.stop, caches={(): cache}, states=dict(prompt.states))
+        computed = past.width
+        self._sequences[item.seq] = _Sequence(prompt.prefix, computed, rows={(): Row(past)}, states=dict(prompt.states))
         return Output(output.logits, {layer: output.states[layer][-1:] for layer in taps})
 
-    def _paths(self, sequence: _Sequence, item: DecodeItem) -> list[Path]:
-        """Of all nodes, with the item's."""
-        paths = list(sequence.nodes)
-        for token, visible in zip(item.inputs, item.visible, strict=True):
-            (ancestors,) = visible[: len(paths)].nonzero()
-            paths.append((*(paths[ancestors[-1]] if len(ancestors) else sequence.settled), int(token)))
-        return paths
-
-    def _grow(self, sequence: _Sequence, paths: Sequence[Path], taps: Collection[int]) -> list[Output]:
-        """A parent's last child takes over its cache, so a plain chain copies nothing."""
-        last_child = {path[:-1]: path for path in paths}
+    def _grow(self, chains: Sequence[_Chain], taps: Collection[int]) -> list[Output]:
+        """One line of output per node. A parent's row goes on as its child's, so a plain step copies nothing."""
+        starts = [self._start(chain.sequence, chain.parent, is_draft=len(chain.paths) > 1) for chain in chains]
+        feeds = [_feed(chain.sequence, start, chain.paths[-1]) for chain, start in zip(chains, starts, strict=True)]
+        for chain, start, feed in zip(chains, starts, feeds, strict=True):
+            # A draft may be rejected. Where the cache cannot be cut back, the state before it is saved.
+            if len(chain.paths) == 1 or can_crop(feed.row.past):
+                chain.sequence.rows.pop(start, None)
         outputs = []
-        for path in paths:
-            parent = path[:-1]
-            cache = sequence.caches[parent] = self._cache_at(sequence, parent)
-            cache = sequence.caches.pop(parent) if last_child[parent] == path else _snapshot(cache)
-            outputs.append(self._feed(sequence, cache, path, taps))
-            sequence.caches[path] = cache
-        for abandoned in list(sequence.caches)[: -len(paths) - _SPARE_TIPS]:
-            del sequence.caches[abandoned]
+        for chain, (row, output) in zip(chains, self._stepper.run(feeds, taps, self._pasts()), strict=True):
+            chain.sequence.rows[chain.paths[-1]] = row
+            outputs.append(output.select(slice(-len(chain.paths), None)))
         return outputs
 
-    def _feed(self, sequence: _Sequence, cache: Any, path: Path, taps: Collection[int] = ()) -> Output:
-        """The last token of `path`, into a cache that holds all before it."""
-        assert sequence.prompt is not None
-        prompt_layout, device = sequence.prompt.layout, self.adapter.device
-        positions = torch.full((1, prompt_layout.positions.shape[1]), prompt_layout.next_position + len(path) - 1)
-        layout = replace(Layout.text(torch.tensor(path[-1:])), positions=positions)
-        embeds = self.adapter.embed(send(layout.ids, device), send(positions[:, 0], device))
-        return self._forward(EmbeddedPrompt(layout, embeds), cache, sequence.computed + len(path) - 1, taps)
+    def _start(self, sequence: _Sequence, path: Path, is_draft: bool) -> Path:
+        """The longest beginning of `path` that has a row, which is made if there is none."""
+        start = _nearest(sequence, path)
+        if start is None:
+            assert sequence.prompt is not None
+            past = self.adapter.empty_past()
+            self._forward(sequence.prompt, past)
+            start = ()
+            sequence.rows[start] = Row(past)
+        if is_draft and len(path) - len(start) > _MOST_BEHIND:
+            self._catch_up(sequence, start, path)
+            return path
+        return start
 
-    def _cache_at(self, sequence: _Sequence, path: Path) -> Any:
-        """A cache that holds the prompt and `path`: one that is kept, one cut from a longer, or one computed again."""
-        if path in sequence.caches:
-            return sequence.caches[path]
-        if (cache := self._cropped(sequence, path)) is not None:
-            return cache
-        assert sequence.prompt is not None
-        cache = self._empty_cache()
-        self._forward(sequence.prompt, cache, 0, ())
-        for length in range(1, len(path) + 1):
-            self._feed(sequence, cache, path[:length])
-        return cache
+    def _catch_up(self, sequence: _Sequence, start: Path, path: Path) -> None:
+        feed = _feed(sequence, start, path)
+        del sequence.rows[start]
+        ((sequence.rows[path], _),) = self._stepper.run([feed], (), self._pasts())
 
-    def _cropped(self, sequence: _Sequence, path: Path) -> Any:
-        for longer, cache in sequence.caches.items():
-            if longer[: len(path)] == path and _croppable(cache):
-                cropped = _snapshot(cache)
-                cropped.crop(len(path) - len(longer))
-                return cropped
-        return None
+    def _row_at(self, sequence: _Sequence, path: Path) -> Row:
+        if (start := self._start(sequence, path, is_draft=False)) != path:
+            self._catch_up(sequence, start, path)
+        return sequence.rows[path]
 
-    def _keep_caches(self, sequence: _Sequence, paths: Collection[Path]) -> None:
-        kept = {path: cache for path, cache in sequence.caches.items() if path in paths}
-        if not kept and (cache := self._cropped(sequence, sequence.settled)) is not None:
-            kept[sequence.settled] = cache
-        sequence.caches = kept
+
+def _paths(sequence: _Sequence, item: DecodeItem) -> list[Path]:
+    """Of all nodes, with the item's."""
+    paths = list(sequence.nodes)
+    for token, visible in zip(item.inputs, item.visible, strict=True):
+        (ancestors,) = visible[: len(paths)].nonzero()
+        paths.append((*(paths[ancestors[-1]] if len(ancestors) else sequence.settled), int(token)))
+    return paths
+
+
+def _chains(sequence: _Sequence, paths: Sequence[Path]) -> list[_Chain]:
+    """All nodes in one if they form one, or else each alone."""
+    if all(child[:-1] == parent for parent, child in pairwise(paths)):
+        return [_Chain(sequence, paths)]
+    return [_Chain(sequence, [path]) for path in paths]
+
+
+def _feed(sequence: _Sequence, start: Path, path: Path) -> Feed:
+    assert sequence.prompt is not None
+    return Feed(sequence.rows[start], path[len(start) :], sequence.prompt.layout.next_position + len(start))
+
+
+def _nearest(sequence: _Sequence, path: Path) -> Path | None:
+    """`path` if it has a row or one can be cut from a longer, or else its longest beginning that has one."""
+    if path in sequence.rows:
+        return path
+    for longer, row in sequence.rows.items():
+        if longer[: len(path)] == path and can_crop(row.past):
+            sequence.rows[path] = replace(row, cut=row.cut + len(longer) - len(path))
+            return path
+    return max((own for own in sequence.rows if path[: len(own)] == own), key=len, default=None)
+
+
+def _keep_rows(sequence: _Sequence) -> None:
+    """Those of the tree, or else the one that is nearest to the settled text."""
+    wanted = {sequence.settled, *sequence.nodes} & sequence.rows.keys() or {_nearest(sequence, sequence.settled)}
+    sequence.rows = {path: row for path, row in sequence.rows.items() if path in wanted}

@@ -13,6 +13,7 @@ from mmdecode.core.model import OwnForward
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.prompt_state import PromptState
 from mmdecode.core.tree import Tree
+from mmdecode.runner.agreement import differ, tolerance_for
 from mmdecode.runner.generic import GenericRunner
 from mmdecode.runner.interface import DecodeItem, ModelRunner, PrefillItem
 from mmdecode.runner.layers import LayerRunner
@@ -83,14 +84,9 @@ def _treats_tokens_alike(hook: Hook, arguments: tuple[Any, ...], tolerance: floa
     try:
         first, *later = [_outcome(hook, arguments, tokens) for tokens in (*[1] * _STEPS, _LONG_TEXT)]
         pairs = [pair for own in later for pair in zip(own, first, strict=True)]
-        return not any(_differ(states.flatten(2), token.flatten(2), tolerance) for states, token in pairs)
+        return not any(differ(states.flatten(2), token.flatten(2), tolerance) for states, token in pairs)
     except Exception:  # it expects shapes that our passes may not have
         return False
-
-
-def _differ(ours: Tensor, stock: Tensor, tolerance: float) -> bool:
-    distance = (ours.to(stock.device).float() - stock.float()).norm(dim=-1)
-    return bool((distance > tolerance * stock.float().norm(dim=-1)).any())
 
 
 @torch.no_grad()
@@ -107,8 +103,8 @@ def difference(adapter: OwnForward, runtime: str) -> str | None:
     except Exception as error:  # any failure here is one that the model's own pass need not have
         return f"its layers cannot be called one by one ({str(error).rstrip('.')})"
     stock = _logits(GenericRunner(second, "probing"), second)
-    tolerance = max(1e-4, 4 * torch.finfo(stock.dtype).eps)
-    if _differ(ours, stock, tolerance):
+    tolerance = tolerance_for(stock.dtype)
+    if differ(ours, stock, tolerance):
         return "its layers give other logits when they are called on several sequences at once than its own pass gives"
     if not all(_treats_tokens_alike(*call, tolerance) for call in calls.values()):
         return "a hook treats tokens differently by their place in the text"

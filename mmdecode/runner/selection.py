@@ -45,8 +45,9 @@ def make_runner(adapter: Adapter, runtime: Runtime | str = "auto", compile: bool
                 f"{option} cannot be used, since this model must run on the generic runner: {obstacle}. "
                 "The default settings will work."
             ) from None
-        rope_is_stable = stable_length(getattr(adapter.decoder, "rotary_emb", None)) is None
-        return GenericRunner(adapter, str(obstacle), divisible=rope_is_stable and not changed)
+        rotaries = [own for own in adapter.decoder.modules() if hasattr(own, "rope_type")]
+        rope_is_stable = all(stable_length(own) is None for own in rotaries)
+        return GenericRunner(adapter, str(obstacle), stock=rope_is_stable and not changed)
 
 
 def _outer_modules(adapter: OwnForward) -> set[nn.Module]:
@@ -55,14 +56,14 @@ def _outer_modules(adapter: OwnForward) -> set[nn.Module]:
 
 
 def _changed(adapter: OwnForward) -> bool:
-    outer = _outer_modules(adapter)
+    outer, head = _outer_modules(adapter), adapter.generator.get_output_embeddings()
     return (
         compat.global_hooks()
         or changes.patched_attention_operator()
         or any(map(compat.user_hooks, outer))
         or any(map(_patched, outer))
         or changes.changed_parts(adapter.decoder)
-        or changes.changed_parts(adapter.generator.get_output_embeddings())
+        or (head is not None and changes.changed_parts(head))
         or any(changes.own_attention(adapter.decoder.config, own) for own in _attentions(adapter.decoder)[:1])
     )
 
@@ -72,7 +73,7 @@ def _patched(module: nn.Module) -> bool:
 
 
 def _attentions(decoder: Any) -> list[nn.Module]:
-    return [layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn")]
+    return [layer.self_attn for layer in getattr(decoder, "layers", ()) if hasattr(layer, "self_attn")]
 
 
 def _checked_runtime(adapter: OwnForward, name: str, compile: bool, changed: bool) -> Runtime:

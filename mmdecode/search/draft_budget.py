@@ -42,6 +42,17 @@ def pool(drafts: Sequence[Sequence[Guess]], vocabulary: int, depth: int) -> list
     return [Guess(numbers[path[:-1]], path[-1], chances[path]) for path in ranked[1:]]
 
 
+def likeliest_chain(guesses: Sequence[Guess]) -> list[Guess]:
+    """Of pooled guesses, the likeliest child of the root, then of that child, and so on."""
+    chain: list[Guess] = []
+    tip = -1
+    for number, guess in enumerate(guesses):
+        if guess.parent == tip:
+            chain.append(Guess(len(chain) - 1, guess.token, guess.probability))
+            tip = number
+    return chain
+
+
 @dataclass(frozen=True)
 class _Bet:
     """A step whose size was chosen, until its outcome is known."""
@@ -103,7 +114,8 @@ class DraftBudget:
         for number, row in enumerate(rows):
             tokens_left = row.request.max_new_tokens - len(row.tokens) - 1
             own = [draft[number] for draft in drafts]
-            pooled.append(pool(own, self.engine.adapter.vocabulary, tokens_left)[:limit])
+            guesses = pool(own, self.engine.adapter.vocabulary, tokens_left)
+            pooled.append((guesses if self.engine.trees else likeliest_chain(guesses))[:limit])
         return pooled
 
     def _cut(self, pooled: list[list[Guess]], drafting_seconds: float) -> list[list[Guess]]:

@@ -1,0 +1,243 @@
+"""An adapter that knows nothing of its model's encoder, and leaves the prompt's embedding to the model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NoReturn
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from transformers import GenerationMixin
+
+from mmdecode import compat
+from mmdecode.adapters.features import Features
+from mmdecode.adapters.generic import stepping
+from mmdecode.adapters.generic.inputs import (
+    PIXELS,
+    is_per_token,
+    parameters,
+    realigned,
+    refuse_other_media,
+    runs,
+    split_images,
+)
+from mmdecode.adapters.generic.visual import Images, image_inputs
+from mmdecode.adapters.vision import Messages, VisionAdapter, plain_text, unpadded
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.model import Runtime
+from mmdecode.core.past import Past
+from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt, Visual
+from mmdecode.errors import MMDecodeError, UnsupportedError, require
+from mmdecode.runner.layer_spec import NeedsOwnForward
+from mmdecode.runner.stack import home
+
+# Names of the tokens that stand for an image, and of those that a processor puts around and between its parts.
+_PLACEHOLDER = re.compile(r"(image|image_patch|image_placeholder|media_placeholder)(_token)?_(id|index)")
+_DELIMITER = re.compile(r"(\w*(image|vision|patch)\w*|[be]oi)_token_(id|index)")
+_DELIMITER_TEXT = re.compile(r"ima?ge?|vision|media|patch|tile|slice|row_\d|^<?\|?[be]oi", re.IGNORECASE)
+_LONGEST_GAP = 8  # tokens without a letter between two parts of an image, such as line breaks and numbers
+_NOT_INPUTS = frozenset({"input_ids", "attention_mask", "position_ids", "inputs_embeds", "labels", "use_cache"})
+_NOT_INPUTS |= {"logits_to_keep", "output_attentions", "output_hidden_states", "return_dict", "mm_encoder_outputs"}
+_NOT_INPUTS |= {"cache_position", "is_first_iteration", "next_sequence_length", *compat.CACHE_KEYWORDS}
+
+
+class GenericAdapter(VisionAdapter):
+    embeds_prompts = False
+
+    def __init__(self, model: Any, processor: Any = None) -> None:
+        self.model = model
+        config = model.config.get_text_config(decoder=True)
+        table, head = self.generator.get_input_embeddings(), self.generator.get_output_embeddings()
+        self.device = home(table)
+        self.depth = config.num_hidden_layers
+        self.vocabulary = min(config.vocab_size, getattr(head, "out_features", config.vocab_size))
+        self.context = getattr(config, "max_position_embeddings", None)
+        self.placeholders = self._configured(_PLACEHOLDER)
+        self.image_token = min(self.placeholders, default=-1)
+        if processor is not None:
+            self.processor = processor
+
+    def _configured(self, names: re.Pattern[str]) -> frozenset[int]:
+        config = self.model.config
+        values = [getattr(config, name) for name in (*vars(config), *config.attribute_map) if names.fullmatch(name)]
+        return frozenset(value for value in values if isinstance(value, int))
+
+    @cached_property
+    def generator(self) -> Any:
+        """Some models only encode the image, and then call the `generate` of a language model inside them."""
+        if type(self.model).generate is GenerationMixin.generate:
+            return self.model
+        return next((own for own in self.model.children() if isinstance(own, GenerationMixin)), self.model)
+
+    @property
+    def decoder(self) -> Any:
+        """The innermost of the modules that pass for it."""
+        outer, inner = None, self.generator
+        while inner is not outer and hasattr(inner, "get_decoder"):
+            outer, inner = inner, inner.get_decoder()
+        return getattr(inner, "model", inner)
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(sorted(parameters(type(self.model)) - _NOT_INPUTS))
+
+    # The engine's side.
+
+    def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
+        raise NeedsOwnForward(f"mmdecode has no adapter for the type {self.model.config.model_type}")
+
+    def prefix(self, prompt: Prompt, memory: EncoderCache | None = None) -> EmbeddedPrompt:
+        ids = torch.tensor(prompt.ids)
+        inputs = {"input_ids": ids[None], "attention_mask": torch.ones_like(ids)[None], **self._per_token(prompt)}
+        for visual in prompt.images:
+            inputs |= image_inputs(visual)
+        layout = Layout.text(ids)
+        if prompt.images:
+            layout = replace(layout, image=torch.isin(ids, torch.tensor([*self.placeholders])).long() - 1)
+        return EmbeddedPrompt(layout, torch.empty(len(ids), 0), inputs=inputs)
+
+    def _per_token(self, prompt: Prompt) -> dict[str, Tensor]:
+        """Token types and the like, for the prompt as it is now. Those that point at images go with the images."""
+        before, marked = prompt.extras.get("ids", prompt.ids), prompt.extras.get("marked", ())
+        given: Mapping[str, Tensor] = prompt.extras.get("per_token", {})
+        kept = {name: values for name, values in given.items() if prompt.images or name.endswith("token_type_ids")}
+        if before != prompt.ids:
+            kept = {name: realigned(values, before, prompt.ids, marked) for name, values in kept.items()}
+        return {name: values[None] for name, values in kept.items()}
+
+    def empty_past(self) -> Past:
+        return Past()
+
+    def forward(self, piece: EmbeddedPrompt, past: Past, hidden_states: bool) -> Any:
+        if piece.inputs is None:
+            self._refuse("A branch that is built from embeddings")
+        inputs = {name: own.to(self.device) if isinstance(own, Tensor) else own for name, own in piece.inputs.items()}
+        # A model that wraps its language model's `generate` insists on an image.
+        model = self.model if any(map(PIXELS.fullmatch, inputs)) else self.generator
+        output = stepping.first_pass(model, inputs, past, hidden_states)
+        # Llama 4 scales its queries by their place in the cache, which padding would move.
+        past.rigid |= bool(getattr(self.decoder.config, "attn_temperature_tuning", False))
+        return output
+
+    def extend(self, tokens: Tensor, positions: Tensor, past: Past, hidden_states: bool) -> Any:
+        return stepping.next_pass(self.generator, tokens, past, hidden_states)
+
+    # From the processor's output to prompts.
+
+    def split(self, ids: Tensor, mask: Tensor | None, inputs: Mapping[str, Any]) -> list[Prompt]:
+        names = self.input_names
+        given = {name: value for name, value in inputs.items() if name in names and value is not None}
+        refuse_other_media(given)
+        rows = unpadded(ids, mask)
+        shown = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
+        per_token = {name: given.pop(name) for name in [*given] if is_per_token(name, given[name], ids)}
+
+        tokens = [sum(token in self.placeholders for token in row) for row in rows]
+        # Between two images, or only between two parts of one, may stand a delimiter.
+        marks = (self.placeholders, self.placeholders | self._configured(_DELIMITER))
+        places = [[len(runs([token in own for token in row])) for row in rows] for own in marks]
+        prompts = []
+        for number, (row, share) in enumerate(zip(rows, split_images(given, tokens, places), strict=True)):
+            own = {name: values[number][shown[number].to(values.device)] for name, values in per_token.items()}
+            images = Images.of(share, tokens[number])
+            require(images or not tokens[number], "The prompt has image placeholders, and no image came with it.")
+            extras = {"ids": tuple(row), "per_token": own, "marked": self._marked(row, own)}
+            prompts.append(Prompt(tuple(row), (images,) if images else (), extras))
+        return prompts
+
+    def _marked(self, ids: Sequence[int], per_token: Mapping[str, Tensor]) -> list[bool]:
+        """Which tokens the model takes for an image's."""
+        if "image_embeds_position_mask" in per_token:
+            return (per_token["image_embeds_position_mask"] != 0).tolist()
+        marks = self.placeholders | self._configured(_DELIMITER)
+        return [token in marks for token in ids]
+
+    @cached_property
+    def markers(self) -> set[str]:
+        named = [getattr(self.processor, f"{kind}_token", None) for kind in ("image", "video")]
+        return {
+            str(text)
+            for text in (*named, *self.processor.tokenizer.convert_ids_to_tokens([*self.placeholders]))
+            if text
+        }
+
+    def render(self, messages: Messages) -> str:
+        """A model with no chat template is given the words as they are, after its images' markers."""
+        if getattr(self.processor, "chat_template", None):
+            return super().render(messages)
+        images = sum(part["type"] == "image" for message in messages for part in message["content"])
+        adds_them = hasattr(self.processor, "num_query_tokens") or not self.placeholders
+        return ("" if adds_them else str(getattr(self.processor, "image_token", ""))) * images + plain_text(messages)
+
+    def chat(self, messages: Messages, images: Sequence[Image], max_side: int | None = None) -> Prompt:
+        self.check_text(messages)
+        sources = tuple(self.fit(image, max_side)[0] for image in images)
+        inputs = self.process([messages], [sources]).to(dtype=self.model.dtype)
+        (prompt,) = self.split(inputs["input_ids"], inputs.get("attention_mask"), inputs)
+        require(prompt.images or not sources, "This model's processor made no pixels of the image.")
+        source = sources[0] if len(sources) == 1 else None
+        return replace(prompt, images=tuple(replace(own, source=source, sources=sources) for own in prompt.images))
+
+    # For methods that rewrite a prompt.
+
+    @cached_property
+    def _delimiters(self) -> frozenset[int]:
+        try:
+            added = self.processor.tokenizer.get_added_vocab()
+        except MMDecodeError:  # M3ID needs no processor
+            added = {}
+        return frozenset(token for text, token in added.items() if _DELIMITER_TEXT.search(text))
+
+    def spans(self, prompt: Prompt) -> list[slice]:
+        """Of each image, or of several that follow each other. One that has no tokens stands before the text."""
+        marked = self._marked(prompt.ids, {name: own[0] for name, own in self._per_token(prompt).items()})
+        parts = runs([own or token in self._delimiters for own, token in zip(marked, prompt.ids, strict=True)])
+        spans = parts[:1] or [slice(0, 0)]
+        for earlier, part in pairwise(parts):
+            gap = prompt.ids[earlier.stop : part.start]
+            is_inside = len(gap) <= _LONGEST_GAP and self._delimiters and not any(map(str.isalpha, self.text(gap)))
+            spans.append(slice(spans.pop().start, part.stop) if is_inside else part)
+        return spans if prompt.images else []
+
+    def transformed(self, visual: Visual, transform: Callable[[Image], Image]) -> Visual:
+        if not isinstance(visual, Images) or not visual.sources:
+            return super().transformed(visual, transform)
+        sources = [*map(transform, visual.sources)]
+        message = {"role": "user", "content": [*({"type": "image"} for _ in sources), {"type": "text", "text": "?"}]}
+        (other,) = self.chat([message], sources).images
+        require(other.pixels.shape == visual.pixels.shape, "The transformed image gives pixels of another shape.")
+        return replace(visual, pixels=other.pixels, source=other.source, sources=tuple(sources))
+
+    def canvas(self, visual: Visual) -> Tensor:
+        """Only where the pixels are plainly one picture."""
+        pixels = visual.pixels
+        tensors = [value for value in visual.extras.values() if isinstance(value, Tensor)]
+        if len(tensors) > 1 or pixels.ndim < 3 or pixels.shape[-3] != 3 or pixels.shape[:-3].numel() != 1:
+            raise UnsupportedError(
+                f"This method needs the picture itself. {type(self.model).__name__} has no adapter that could put it "
+                "together from tiles, patches or several images. RITUAL and CLIP-guided decoding work through "
+                "vlm.ask, which has the raw image; VCD, ICD, M3ID, DeCo and DoLa work here too."
+            )
+        return pixels.reshape(pixels.shape[-3:])
+
+    def with_canvas(self, visual: Visual, canvas: Tensor) -> Visual:
+        return replace(visual, pixels=canvas.reshape(visual.pixels.shape), source=None)
+
+    # What only an adapter of the family can do.
+
+    def visuals(self, rows: Sequence[Sequence[int]], inputs: Mapping[str, Any]) -> Iterator[Visual]:
+        self._refuse("Taking a prompt's images one by one")
+
+    def encode(self, visual: Visual) -> Features:
+        self._refuse("Encoding an image apart from its prompt")
+
+    def _refuse(self, work: str) -> NoReturn:
+        raise UnsupportedError(
+            f"{work} needs an adapter, and the type {self.model.config.model_type} has none. "
+            "VCD, RITUAL, ICD, M3ID, DeCo and DoLa work without one."
+        )

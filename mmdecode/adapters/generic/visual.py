@@ -1,0 +1,52 @@
+"""All images of a prompt as one `Visual`, since only an adapter could tell where each one's pixels end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from mmdecode.adapters.generic.inputs import PIXELS
+from mmdecode.core.prompt import Visual
+from mmdecode.errors import UnsupportedError
+
+_INDEX_COLUMNS = {"flattened_patches": 2}  # each patch's row and column come before its pixels
+
+
+@dataclass(frozen=True, eq=False)
+class Images(Visual):
+    """`extras` are the model's image inputs, and `pixels` all colour values among them, which a guide may replace."""
+
+    sources: tuple[Image, ...] = ()
+
+    @classmethod
+    def of(cls, inputs: Mapping[str, Any], tokens: int) -> Images | None:
+        colours = _colours(inputs)
+        if not any(own.numel() for own in colours.values()):
+            return None
+        parts = list(colours.values())
+        pixels = parts[0] if len(parts) == 1 else torch.cat([own.flatten() for own in parts])
+        return cls(pixels, tokens, inputs)
+
+
+def _colours(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    named = {name: value for name, value in inputs.items() if PIXELS.fullmatch(name)}
+    for name, value in named.items():
+        if not isinstance(value, Tensor):
+            raise UnsupportedError(f"{name} must be a tensor. Call the processor with return_tensors='pt'.")
+    return {name: value[..., _INDEX_COLUMNS.get(name, 0) :] for name, value in named.items()}
+
+
+def image_inputs(visual: Visual) -> dict[str, Any]:
+    """What the model takes, with the pixels as they are now."""
+    inputs, colours = dict(visual.extras), _colours(visual.extras)
+    parts = visual.pixels.flatten().split([own.numel() for own in colours.values()])
+    for (name, before), part in zip(colours.items(), parts, strict=True):
+        now = part.view(before.shape).to(before.dtype)
+        indices = inputs[name][..., : _INDEX_COLUMNS.get(name, 0)]
+        inputs[name] = torch.cat([indices, now], -1) if indices.numel() else now
+    return inputs
