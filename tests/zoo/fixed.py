@@ -3,13 +3,12 @@
 import transformers as tf
 from tokenizers.processors import TemplateProcessing
 
-from tests.zoo.kit import CROP, SAM, SQUARE, assemble, flat, make, marks, need_timm, nested, recipe, words
+from tests.zoo.kit import CLIP, CROP, SAM, SQUARE, assemble, flat, make, marks, need_timm, nested, recipe, words
 
 
 def plain(kind, **changes):
     """LLaVA's layout."""
-    options = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
-    return make(kind, assemble("Llava", words(image="<image>"), tf.CLIPImageProcessor(**CROP), **options), **changes)
+    return make(kind, assemble("Llava", words(image="<image>"), tf.CLIPImageProcessor(**CROP), **CLIP), **changes)
 
 
 @recipe()
@@ -109,7 +108,11 @@ def idefics(kind):
     processor = assemble("Idefics", tokens, tf.IdeficsImageProcessor(**SQUARE), "")
     perceiver = {"resampler_n_latents": 8, "resampler_depth": 2, "resampler_n_heads": 2, "resampler_head_dim": 16}
     changes = {"use_resampler": True, "cross_layer_interval": 2, "qk_layer_norms": True}
-    return make(kind, processor, most_images=1, perceiver=perceiver, **changes)
+
+    def lay_out(processor, questions):
+        return processor(text=[[*images, text] for images, text in questions], padding=True, return_tensors="pt")
+
+    return make(kind, processor, lay_out, perceiver=perceiver, **changes)
 
 
 @recipe("kosmos-2")

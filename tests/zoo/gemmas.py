@@ -6,7 +6,11 @@ import transformers as tf
 
 from tests.zoo.kit import SQUARE, WINDOWS, assemble, extend, make, marks, need_timm, nested, recipe, words
 
-SHARING = {"num_hidden_layers": 6, "layer_types": WINDOWS["layer_types"][:2] * 3, "num_kv_shared_layers": 2}
+SHARING = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "num_kv_shared_layers": 2,
+}
 EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 PATCHES = {"patch_size": 4, "pooling_kernel_size": 2}
 

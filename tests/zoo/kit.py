@@ -13,9 +13,12 @@ from tests.support import tiny
 from tests.zoo.shrink import SPARE, shrink
 
 RECIPES = {}
+# With seed 0, these answers repeat themselves or stay the same for another image.
+SEEDS = {"apertus1p5": 1, "blip": 2, "chameleon": 1, "llava": 1, "molmo2": 1, "qwen2_5_vl": 1, "qwen3_vl_moe": 1}
 MOST_PARAMETERS = 20_000_000
 SQUARE = {"size": {"height": 32, "width": 32}}
 CROP = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+CLIP = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
 SAM = {"patch_size": 4, "window_size": 4, "global_attn_indexes": [1], "mlp_dim": 48}
 LATENT = {"num_key_value_heads": 4}  # latent attention does not group its heads
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 12}
@@ -132,7 +135,7 @@ def randomise(model, tokens, gain=1.3):
 
     Decoders that normalise after each block need a lower `gain`, or they forget which token they were given.
     """
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(SEEDS.get(model.config.model_type, 0))
     scales = {
         table.weight: float(getattr(table, "embed_scale", getattr(owner, "embed_scale", 1)))
         for owner in model.modules()

@@ -4,9 +4,7 @@ import transformers as tf
 
 from tests.support.tiny import PINPOINTS
 from tests.zoo.grids import rope
-from tests.zoo.kit import CROP, SAM, SQUARE, WINDOWS, assemble, make, marks, need_timm, nested, recipe, words
-
-CLIP = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+from tests.zoo.kit import CLIP, CROP, SAM, SQUARE, WINDOWS, assemble, make, marks, need_timm, nested, recipe, words
 
 
 @recipe()
