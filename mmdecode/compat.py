@@ -78,7 +78,7 @@ def layer_states(output: Any) -> Tensor:
 
 
 def logit_divisor(model: Any) -> float:
-    """Granite's `logits_scaling`, if this model's forward pass applies it. LLaVA-NeXT's does not up to 5.17 at least."""
+    """Granite's `logits_scaling`, if this model applies it. LLaVA-NeXT does not up to 5.17 at least."""
     divisor = getattr(model.config.get_text_config(), "logits_scaling", None)
     return divisor if divisor and _names(type(model), "logits_scaling") else 1
 
@@ -148,7 +148,11 @@ def deepstack_inputs(model: Any, embeds: Tensor, layers: Sequence[Tensor]) -> di
 
 def encoded_inputs(model: Any, output: Any) -> dict[str, Any]:
     """The forward arguments that give an `output` of `get_image_features` to `taking_encoded_images(model)`."""
-    return {"mm_encoder_outputs": {"image": output}} if _takes(type(model.model), "mm_encoder_outputs") else {"pixel_values": output}
+    return (
+        {"mm_encoder_outputs": {"image": output}}
+        if _takes(type(model.model), "mm_encoder_outputs")
+        else {"pixel_values": output}
+    )
 
 
 def taking_encoded_images(model: Any) -> Any:
@@ -163,6 +167,13 @@ def taking_encoded_images(model: Any) -> Any:
 @cache
 def _takes(kind: Any, argument: str) -> bool:
     return argument in inspect.signature(kind.forward).parameters
+
+
+def gemma_windows_cut_images() -> bool:
+    """Up to 5.12 at least, an image's tokens all see each other, however small the sliding window."""
+    from transformers.models.gemma3 import modeling_gemma3
+
+    return hasattr(modeling_gemma3, "create_masks_for_vision_model")
 
 
 def emu3_shape(processor: Any) -> tuple[str, int]:

@@ -5,16 +5,25 @@ from typing import Any
 
 from torch import Tensor
 
+from mmdecode import compat
 from mmdecode.adapters.square import SquareAdapter
 from mmdecode.adapters.tiles import merged_patches
 from mmdecode.core.host import send
+from mmdecode.core.model import Runtime
 from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt, Visual
+from mmdecode.runner.layer_spec import NeedsOwnForward
 
 
 class Gemma3(SquareAdapter):
     model_types = ("gemma3",)
     inputs = ("pixel_values", "token_type_ids")
     margins = (1, 1)
+
+    def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
+        window = self.decoder.config.sliding_window
+        if window and window < self.model.config.mm_tokens_per_image and not compat.gemma_windows_cut_images():
+            raise NeedsOwnForward("its images reach past its sliding window in this release of transformers")
+        return super().runtime(name, compile)
 
     def arrange(self, layout: Layout, prompt: Prompt) -> Layout:
         return replace(layout, blocks=layout.image + 1)

@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
@@ -58,10 +58,11 @@ class Inspection:
         return values.new_zeros(count + 1, *values.shape[1:]).index_add_(0, rows, values)[:count]
 
 
-class _Watcher:
+class Watcher:
     """Stands in for the attention of the watched layers, and notes what passes through them."""
 
-    def __init__(self) -> None:
+    def __init__(self, patch_states: Callable[[Any], Tensor]) -> None:
+        self.patch_states = patch_states
         self.calls: dict[int, list[Glimpse]] = {}
 
     def enter(self, layer: nn.Module, arguments: tuple[Any, ...]) -> None:
@@ -72,15 +73,19 @@ class _Watcher:
         self.visible: Tensor | None = mask
         self.parts: list[tuple[Tensor, Tensor]] = []  # one for each window, where the encoder attends in windows
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def note(self, query: Tensor, key: Tensor, scale: float) -> None:
         self.parts.append((query * scale, key))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        self.note(query, key, scale)
         mask = None if self.visible is None else self.visible[:, None, None]
         return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale).transpose(1, 2)
 
-    def leave(self, index: int, layer: nn.Module, arguments: Any, states: Tensor) -> None:
+    def leave(self, index: int, layer: nn.Module, arguments: Any, output: Any) -> None:
         queries, keys = (torch.cat(parts, 2) for parts in zip(*self.parts, strict=True))
         padding = torch.zeros_like(keys[:, 0, :, 0], dtype=torch.bool) if self.visible is None else ~self.visible
-        self.calls.setdefault(index, []).append(Glimpse(queries, keys, states.view(*padding.shape, -1), padding))
+        states = self.patch_states(output).reshape(*padding.shape, -1)
+        self.calls.setdefault(index, []).append(Glimpse(queries, keys, states, padding))
 
     def glimpse(self, index: int) -> Glimpse:
         return Glimpse(*(torch.cat([getattr(call, f.name) for call in self.calls[index]]) for f in fields(Glimpse)))
@@ -102,11 +107,15 @@ class Inspectable(OwnForward):
         return any(hasattr(compat.encoder_embeddings(self.encoder), name) for name in _CLASS_TOKENS)
 
     @property
-    def feature_layers(self) -> list[int]:
-        """The encoder layers whose outputs go to the connector. -1 stands for the embeddings."""
+    def feature_states(self) -> list[int]:
+        """Which of the encoder's hidden states go to the connector. transformers counts the embeddings as state 0."""
         chosen = getattr(self.model.config, "vision_feature_layer", -1)
-        # transformers counts the embeddings as hidden state 0.
-        return [state % (len(self._blocks) + 1) - 1 for state in ([chosen] if isinstance(chosen, int) else chosen)]
+        return [chosen] if isinstance(chosen, int) else list(chosen)
+
+    @property
+    def feature_layers(self) -> list[int]:
+        """The layers whose outputs those are. -1 stands for the embeddings."""
+        return [state % (len(self._blocks) + 1) - 1 for state in self.feature_states]
 
     @property
     def feature_layer(self) -> int:
@@ -132,6 +141,20 @@ class Inspectable(OwnForward):
     def _blocks(self) -> nn.ModuleList:
         return next(module for module in self.encoder.modules() if isinstance(module, nn.ModuleList))
 
+    def watched_model(self, blocks: Sequence[Any], watcher: Watcher) -> Any:
+        """A twin of the model, in which these encoder layers show their queries and keys to `watcher`."""
+        if hasattr(self.model.config, "vision_feature_layer"):
+            # transformers would add these to the twin and to the layers that it shares, and later to those again.
+            compat.install_capturing_hooks(self.encoder)
+        attentions = [
+            part for block in blocks for part in block.children() if type(part).__name__.endswith("Attention")
+        ]
+        return reroute(self.model, attentions, watcher.attend)
+
+    def patch_states(self, output: Any) -> Tensor:
+        """An encoder layer's output, with the positions before the width."""
+        return compat.layer_states(output)
+
     def inspect(
         self,
         visual: Visual,
@@ -145,12 +168,8 @@ class Inspectable(OwnForward):
         """
         blocks = self._blocks
         watched = {layer % len(blocks) for layer in layers} | ({0} if rewrite else set())
-        parts = [part for index in watched for part in blocks[index].children()]
-        if hasattr(self.model.config, "vision_feature_layer"):
-            # transformers would add these to the twin and to the layers that it shares, and later to those again.
-            compat.install_capturing_hooks(self.encoder)
-        watcher, twin = _Watcher(), copy.copy(self)
-        twin.model = reroute(self.model, [p for p in parts if type(p).__name__.endswith("Attention")], watcher.attend)
+        watcher, twin = Watcher(self.patch_states), copy.copy(self)
+        twin.model = self.watched_model([blocks[index] for index in watched], watcher)
         # Hooks on a twin's layers are its own. Each is put first, so transformers' hooks see the rewritten states.
         if rewrite:
             twin._blocks[0].register_forward_hook(lambda _, __, states: rewrite(states), prepend=True)

@@ -5,18 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmdecode.adapters.pixtral import Pixtral
 from mmdecode.adapters.square import SquareAdapter
+from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.prompt import Visual
-from mmdecode.errors import UnsupportedError
 
 
 class Llava(SquareAdapter):
     model_types = ("llava",)
 
+    @classmethod
+    def variant(cls, config: Any) -> type[VisionAdapter]:
+        return Pixtral if config.vision_config.model_type == "pixtral" else cls
+
     def __init__(self, model: Any, processor: Any = None) -> None:
         super().__init__(model, processor)
-        if model.config.vision_config.model_type == "pixtral":
-            raise UnsupportedError("LLaVA with a Pixtral encoder is not supported. CLIP and SigLIP encoders are.")
         self.per_patch = len(self.feature_layers) == 1 and self.feature_layers[0] >= 0
 
     def patch_tokens(self, visual: Visual, tokens: int) -> Tensor:

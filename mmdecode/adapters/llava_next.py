@@ -1,4 +1,4 @@
-"""LLaVA-NeXT and LLaVA-OneVision.
+"""LLaVA-NeXT, as which Granite Vision 3 also loads, and LLaVA-OneVision.
 
 An image is an overview, then its tiles joined into one grid. The grid loses the rows or columns that show only padding,
 and each of its rows ends in a learnt newline.
@@ -15,19 +15,20 @@ from torch.nn import functional as F
 from transformers.models.llava_next.modeling_llava_next import get_anyres_image_grid_shape, unpad_image
 
 from mmdecode.adapters.features import Features, grid
+from mmdecode.adapters.multipliers import MultiplierAdapter
 from mmdecode.adapters.tiles import cut, overview, stitch
-from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.prompt import Visual
 from mmdecode.errors import require
 
 
-class LlavaNext(VisionAdapter):
+class LlavaNext(MultiplierAdapter):
     model_types: ClassVar[tuple[str, ...]] = ("llava_next",)
     inputs: ClassVar[tuple[str, ...]] = ("pixel_values", "image_sizes")
 
     def __init__(self, model: Any, processor: Any = None) -> None:
         super().__init__(model, processor)
-        self.side: int = model.config.vision_config.image_size // model.config.vision_config.patch_size  # in patches
+        self.patch_side: int = model.config.vision_config.image_size // model.config.vision_config.patch_size
+        self.side = self.patch_side  # of a tile, in tokens
 
     def visuals(self, rows: Sequence[Sequence[int]], inputs: Mapping[str, Any]) -> Iterator[Visual]:
         require(inputs.get("image_sizes") is not None, "pixel_values needs image_sizes beside it.")
@@ -75,16 +76,21 @@ class LlavaNext(VisionAdapter):
         boxes = F.pad(grid(rows, columns).view(rows, columns, 4), (0, 0, 0, 1)).flatten(0, 1)
         tiles = F.pad(nearest // self.side**2, (0, 1)).flatten()
         first = torch.full((self.side**2,), len(visual.pixels) - 1)
-        return Features(
-            output.pooler_output[0], torch.cat([grid(self.side, self.side), boxes]), torch.cat([first, tiles])
-        )
+        embeds, additions = self.decoder_inputs(output)
+        return Features(embeds, torch.cat([grid(self.side, self.side), boxes]), torch.cat([first, tiles]), additions)
+
+    def decoder_inputs(self, output: Any) -> tuple[Tensor, Tensor | None]:
+        """`Features.embeds` and `Features.additions`, from the output of `get_image_features`."""
+        return output.pooler_output[0], None
 
     def patch_tokens(self, visual: Visual, tokens: int) -> Tensor:
         (rows, columns), patches, area = self._grid(visual), self._patches(visual), self.side**2
         places = F.pad(torch.arange(area), (0, (len(visual.pixels) - 1) * area), value=-1)
         lines = _resample(len(patches), rows)[:, None] * (columns + 1)
         places[area + patches] = area + lines + _resample(patches.shape[1], columns)
-        return F.pad(places.view(-1, area), (int(self.has_cls), 0), value=-1)
+        cells = _resample(self.patch_side, self.side)
+        places = places.view(-1, self.side, self.side)[:, cells][:, :, cells]  # [crops, patch rows, patch columns]
+        return F.pad(places.flatten(1), (int(self.has_cls), 0), value=-1)
 
     def canvas(self, visual: Visual) -> Tensor:
         if len(visual.pixels) == 1:

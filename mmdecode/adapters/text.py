@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from mmdecode.adapters.multipliers import multiplied, scaled_head
 from mmdecode.core.model import Adapter, Runtime
 from mmdecode.errors import MMDecodeError, UnsupportedError
 from mmdecode.runner.runtimes import choose_runtime
@@ -17,7 +18,7 @@ class TextAdapter(Adapter):
 
     def __init__(self, model: Any) -> None:
         try:
-            self.stack = Stack.of(model.model, model.lm_head)
+            self.stack = Stack.of(model.model, scaled_head(model))
         except AttributeError:
             raise UnsupportedError(
                 f"A {type(model).__name__} cannot draft. Llama, Mistral, Qwen and Gemma 3 text models can."
@@ -37,4 +38,5 @@ class TextAdapter(Adapter):
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         # The target may emit tokens that were added after this model's table ends.
-        return self.model.get_input_embeddings()(tokens.clamp(max=self.vocabulary - 1))
+        embeds = self.model.get_input_embeddings()(tokens.clamp(max=self.vocabulary - 1))
+        return multiplied(embeds, self.model.model)

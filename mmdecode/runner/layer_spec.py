@@ -34,6 +34,11 @@ def layer_specs(config: Any, layers: Any) -> list[LayerSpec]:
     return [LayerSpec(kind, window if kind == "sliding_attention" else None) for kind in kinds]
 
 
+def reads_positions(config: Any) -> bool:
+    """Whether attention needs the positions besides their rotary table. Ministral 3 scales its queries by them."""
+    return "llama_4_scaling_beta" in (getattr(config, "rope_parameters", None) or {})
+
+
 def _masks_windows(attention: Any) -> bool:
     modules = (sys.modules[kind.__module__] for kind in type(attention).__mro__)
     return any(hasattr(module, "create_sliding_window_causal_mask") for module in modules)

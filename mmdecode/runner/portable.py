@@ -3,13 +3,16 @@
 import threading
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mmdecode import compat
-from mmdecode.core.model import ForwardContext
-from mmdecode.runner.layer_spec import NeedsOwnForward
+from mmdecode.core.model import ForwardContext, Rotary
+from mmdecode.runner.layer_spec import NeedsOwnForward, reads_positions
 from mmdecode.runner.reroute import reroute
 from mmdecode.runner.stack import Stack, StackRuntime
+
+_DIGITS, _DIGIT_BITS = 4, 8  # bfloat16 holds whole numbers only up to 256
 
 
 class Portable(StackRuntime):
@@ -20,6 +23,7 @@ class Portable(StackRuntime):
         self._call = threading.local()
         # Attention that merges the axes' tables leaves a merged one as it is, if every axis has it.
         self._table_shape = (3, 1, -1, -1) if compat.attention_merges_axes(stack.rotary) else (1, -1, -1)
+        self._reads_positions = reads_positions(stack.config)
         self._layers: list[Any] = [
             reroute(layer, [layer.get_submodule("self_attn")], _Attend(self._call), strict=True)
             for layer in stack.layers
@@ -36,15 +40,44 @@ class Portable(StackRuntime):
         logits: Tensor = self.stack.head(hidden[None])[0]
         return logits
 
+    def rotary(self, layer: int, like: Tensor, positions: Tensor) -> Rotary | None:
+        table = super().rotary(layer, like, positions)
+        if table is None or not self._reads_positions:
+            return table
+        # The table is all that a pass tells a layer of its tokens, so it carries their positions too.
+        digits = _digits(positions[:, 0].to(table[0].device)).to(table[0].dtype)
+        return torch.cat([table[0], digits], 1), torch.cat([table[1], digits], 1)
+
+    def _placement(self, index: int, table: Rotary | None) -> dict[str, Any]:
+        """The arguments that tell a layer where its tokens are."""
+        if table is None:
+            return {"position_embeddings": None}
+        (cos, sin), positions = table, {}
+        if self._reads_positions:
+            positions = compat.position_arguments(self._layers[index].self_attn, _number(cos[:, -_DIGITS:]))
+            cos, sin = cos[:, :-_DIGITS], sin[:, :-_DIGITS]
+        return {"position_embeddings": (cos.expand(self._table_shape), sin.expand(self._table_shape)), **positions}
+
     def _run(self, module: Any, index: int, context: ForwardContext, hidden: Tensor) -> Tensor:
-        rotary = context.rotary(index)
+        placement = self._placement(index, context.rotary(index))
         self._call.pending = (context, index)
-        tables = rotary and (rotary[0].expand(self._table_shape), rotary[1].expand(self._table_shape))
-        output = module(hidden, position_embeddings=tables, attention_mask=None)
+        output = module(hidden, attention_mask=None, **placement)
         if self._call.pending is not None:
             raise NeedsOwnForward(f"layer {index} has a replaced `forward` that bypasses the attention interface")
-        states: Tensor = output[0] if isinstance(output, tuple) else output
-        return states[0]
+        return compat.layer_states(output)[0]
+
+
+def _shifts(device: torch.device) -> Tensor:
+    return torch.arange(0, _DIGITS * _DIGIT_BITS, _DIGIT_BITS, device=device)
+
+
+def _digits(numbers: Tensor) -> Tensor:
+    """[T] to [T, digits]."""
+    return (numbers[:, None] >> _shifts(numbers.device)) % 2**_DIGIT_BITS
+
+
+def _number(digits: Tensor) -> Tensor:
+    return (digits.long() << _shifts(digits.device)).sum(1)
 
 
 class _Attend:

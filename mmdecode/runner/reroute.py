@@ -4,7 +4,7 @@ transformers picks an attention function by a name in the config. Changing that 
 that uses the model, so the name is changed on shallow twins, which share the originals' weights and hooks.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -29,12 +29,19 @@ def reroute(root: M, targets: Collection[nn.Module], attend: Attend, strict: boo
     With `strict`, a mask or any other argument that `attend` would not get is refused.
     """
     AttentionInterface.register(_BACKEND, _dispatch)
-    if root in targets:
-        twin = compat.twin(root)
-        vars(twin)["config"] = _Config(root.config, attend, strict)
-        return twin
+    twins = {target: compat.twin(target) for target in targets}
+    for target, twin in twins.items():
+        vars(twin)["config"] = _Config(target.config, attend, strict)
+    return substitute(root, twins)
+
+
+def substitute(root: M, replacements: Mapping[nn.Module, Any]) -> M:
+    """A twin of `root` with other modules in the place of some. What holds none of them is shared."""
+    if root in replacements:
+        replacement: M = replacements[root]
+        return replacement
     children = compat.named_children(root)
-    twins = {name: None if own is None else reroute(own, targets, attend, strict) for name, own in children.items()}
+    twins = {name: None if own is None else substitute(own, replacements) for name, own in children.items()}
     if all(twins[name] is child for name, child in children.items()):
         return root
     return compat.twin(root, twins)

@@ -19,7 +19,7 @@ def failed(report):
     return {finding.name for finding in report.findings if finding.result == "FAILED"}
 
 
-@pytest.mark.parametrize("name", sorted(tiny.BUILDERS))
+@pytest.mark.parametrize("name", sorted(tiny.EVERY_BUILDER))
 def test_every_family_passes(name):
     report = mm.check(tiny.vlm(name), tiny.picture(0), **QUICK)
     assert report.ok and len(report.findings) >= 6, report

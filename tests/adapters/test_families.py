@@ -13,7 +13,7 @@ from mmdecode.api.messages import conversation
 from mmdecode.core.encoder_cache import EncoderCache
 from tests.support import slow, tiny
 
-EVERY = pytest.mark.parametrize("name", sorted(tiny.BUILDERS))
+EVERY = pytest.mark.parametrize("name", sorted(tiny.EVERY_BUILDER))
 
 
 def prompt(adapter, images, text="Hm?", max_side=None):
@@ -53,7 +53,7 @@ def test_odd_shapes(name, size):
 
 
 @pytest.mark.parametrize("size", [(64, 64), (90, 30), (40, 64)], ids=str)
-@pytest.mark.parametrize("name", sorted(set(tiny.BUILDERS) - {"instructblip"}))
+@pytest.mark.parametrize("name", sorted(set(tiny.EVERY_BUILDER) - {"instructblip", "fast_vlm"}))  # these mix all places
 def test_boxes_and_patches_say_where_a_token_looks(name, size):
     """With the encoder's layers switched off, a change in one corner reaches only that corner's tokens."""
     model, processor = tiny.build(name)

@@ -18,6 +18,7 @@ from mmdecode.speculative.network import Network, Shape
 
 BUILDERS = {}  # every test that goes through the families takes these
 EVERY_BUILDER = {}  # with their relatives, which only `tests/adapters` and `tests/versions` take, to save time
+CALIBRATIONS = {}  # what a family does to its random weights
 NESTING = (tf.Idefics3Processor, tf.SmolVLMProcessor, tf.Gemma3Processor, tf.LlavaOnevisionProcessor)
 
 
@@ -216,11 +217,11 @@ def internvl():
 
 
 @builder
-def gemma3():
+def gemma3(window=12):
     tokens = tokenizer(boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>")
     images = tf.Gemma3ImageProcessor(size={"height": 64, "width": 64})
     processor = tf.Gemma3Processor(images, tokens, template("<start_of_image>"), 16)
-    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 12}
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": window}
     config = tf.Gemma3Config(
         vision_config=vision_config(image_size=64, vision_use_head=False),
         text_config=text_config(tokens, head_dim=16, query_pre_attn_scalar=64, tie_word_embeddings=False, **layers),
@@ -274,7 +275,10 @@ def build(family, **changes):
     """A fresh model and processor, which a test may change."""
     with torch.random.fork_rng():
         model, processor = EVERY_BUILDER[family](**changes)
-    return randomise(model, processor.tokenizer), processor
+    model = randomise(model, processor.tokenizer)
+    if family in CALIBRATIONS:
+        CALIBRATIONS[family](model)
+    return model, processor
 
 
 @cache
