@@ -1,5 +1,7 @@
 """The native kernels and the other packers against torch's own operators."""
 
+import shutil
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import mmdecode as mm
-from mmdecode.runner.kernels import linears, native
+from mmdecode.runner.kernels import build, linears, native
 from mmdecode.runner.kernels.operators import FastOperators
 from tests.conftest import unavailable
 from tests.support import tiny
@@ -58,6 +60,23 @@ def test_any_number_of_threads_shares_out_a_layer(kernels, threads):
     torch.set_num_threads(threads)
     try:
         check_against_stock("tuned/native")
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+def test_any_number_of_threads_shares_out_the_encoder_operators(kernels, threads):
+    query, key, value = randn(3, 1, 5, 37, 16)
+
+    def results():
+        return native.attention(query, key, value, 0.2), native.gelu_tanh(query)
+
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        alone = results()
+        torch.set_num_threads(threads)
+        torch.testing.assert_close(results(), alone, atol=0, rtol=0)
     finally:
         torch.set_num_threads(before)
 
@@ -144,11 +163,19 @@ def test_avx2_build(kernels, fresh_probes, monkeypatch):
     )
 
 
-def test_a_machine_without_compiler_or_packed_operators(fresh_probes, monkeypatch):
+@pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
+def test_clang_build_on_several_threads(kernels, fresh_probes, monkeypatch):
+    monkeypatch.setenv("CC", "clang")
+    monkeypatch.setattr(build, "_COMPILERS", ())
+    test_any_number_of_threads_shares_out_a_layer(kernels, 3)
+
+
+def test_a_machine_without_compiler_or_packed_operators(fresh_probes, monkeypatch, tmp_path):
     def missing(*arguments):
         raise RuntimeError("no such operator")
 
     monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(torch.ops.quantized, "linear_prepack_fp16", missing)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, *_: x.new_zeros(len(x), 40))  # wrong results
     check_against_stock("tuned/plain")

@@ -3,10 +3,9 @@
  *
  * Decoding on a CPU is bound by reading the weights, so they are kept in 16 bits where that is exact,
  * and the next ones are fetched while the current ones are multiplied. Every output is summed in
- * the same order however many rows share the call. Built for the local CPU by native.py.
+ * the same order however many rows share the call. Built for the local CPU by build.py.
  */
 #include <math.h>
-#include <omp.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -75,6 +74,23 @@ typedef struct {
     const float *mask;          /* [tokens][width], additive */
     float *scratch;
 } Step;
+
+/* The entry points of torch's own OpenMP runtime. With pragmas, clang would link a second runtime, whose threads would
+ * fight torch's and ask the wrong runtime for their numbers. */
+static struct {
+    void (*parallel)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+    void (*barrier)(void);
+    int (*member)(void), (*team)(void);
+} omp;
+
+void mm_use_openmp(void *parallel, void *barrier, void *member, void *team) {
+    omp.parallel = parallel, omp.barrier = barrier, omp.member = member, omp.team = team;
+}
+
+/* Loops over this thread's share of `count` jobs. */
+#define SHARE_START(count, member) ((count) * (member) / omp.team())
+#define FOR_SHARE(job, count) \
+    for (int64_t job = SHARE_START(count, omp.member()), end = SHARE_START(count, omp.member() + 1); job < end; job++)
 
 int64_t mm_lanes(void) { return LANES; }
 
@@ -177,7 +193,7 @@ static void tile(const Tile *t, int rows, int format) {
 /* This thread's share of y = x W^T; all threads of a parallel region call it. */
 static void product(const Matrix *m, const float *x, float *y, int64_t rows, int mode) {
     const int64_t panels = (m->outputs + PANEL - 1) / PANEL, line = PANEL * (m->format == FLOAT32 ? 4 : 2);
-    const int64_t bytes = m->inputs * line, me = omp_get_thread_num(), team = omp_get_num_threads();
+    const int64_t bytes = m->inputs * line, me = omp.member(), team = omp.team();
     const int64_t step = mode == GATE ? LANES : PANEL, stride = mode == GATE ? m->outputs / 2 : m->outputs;
     for (int64_t top = 0; top < rows; top += BLOCK) {
         const int64_t height = MIN(BLOCK, rows - top), sweeps = (height + ROWS - 1) / ROWS;
@@ -194,12 +210,23 @@ static void product(const Matrix *m, const float *x, float *y, int64_t rows, int
             }
         }
     }
-#pragma omp barrier
+    omp.barrier();
+}
+
+typedef struct {
+    const Matrix *m;
+    const float *x;
+    float *y;
+    int64_t rows, mode;
+} LinearCall;
+
+static void linear_share(void *call) {
+    const LinearCall *c = call;
+    product(c->m, c->x, c->y, c->rows, c->mode);
 }
 
 void mm_linear(const Matrix *m, const float *x, float *y, int64_t rows, int64_t mode, int64_t threads) {
-#pragma omp parallel num_threads(threads)
-    product(m, x, y, rows, mode);
+    omp.parallel(linear_share, &(LinearCall){m, x, y, rows, mode}, threads, 0);
 }
 
 static void rms_norm(const float *x, const float *weight, float *y, int64_t size, float epsilon) {
@@ -293,7 +320,7 @@ INLINE float *keys_of(const Place *p, int64_t layer, int64_t head) { return p->k
  * its cache. Meanwhile, the query heads that share them also share out the fetching of the next keys and values. */
 static void attend_all(const Layer *l, const Step *s, int64_t layer, const float *queries, float *mixed, float *weights) {
     const int64_t n = s->tokens, d = l->head_size, group = l->heads / l->kv_heads, pace = (d + group - 1) / group;
-    const int64_t me = omp_get_thread_num(), team = omp_get_num_threads();
+    const int64_t me = omp.member(), team = omp.team();
     const int64_t begin = n * l->heads * me / team, end = n * l->heads * (me + 1) / team;
     for (int64_t job = begin; job < end; job++) {
         const int64_t pair = job / group, member = job % group, g = pair / n, t = pair % n;
@@ -308,7 +335,7 @@ static void attend_all(const Layer *l, const Step *s, int64_t layer, const float
         attend(queries + head, keys, values, s->mask + t * s->width, count, l->scale, weights + me * s->width,
                mixed + head, ahead, d);
     }
-#pragma omp barrier
+    omp.barrier();
 }
 
 /* This thread's share of one layer; all threads of a parallel region call it. */
@@ -316,34 +343,45 @@ static void run_layer(const Layer *l, const Step *s, float *hidden, int64_t laye
     const int64_t n = s->tokens, size = l->qkv.inputs, d = l->head_size, heads = l->heads, kv = l->kv_heads;
     float *normed = s->scratch, *qkv = normed + n * size, *queries = qkv + n * l->qkv.outputs;
     float *mixed = queries + n * heads * d, *inner = mixed + n * heads * d, *weights = inner + n * l->down.inputs;
-#pragma omp for schedule(static)
-    for (int64_t t = 0; t < n; t++) rms_norm(hidden + t * size, l->attention_norm, normed + t * size, size, l->epsilon);
+    FOR_SHARE(t, n) rms_norm(hidden + t * size, l->attention_norm, normed + t * size, size, l->epsilon);
+    omp.barrier();
     product(&l->qkv, normed, qkv, n, STORE);
-#pragma omp for collapse(2) schedule(static)
-    for (int64_t t = 0; t < n; t++)
-        for (int64_t h = 0; h < heads + kv; h++) {
-            float *x = qkv + t * l->qkv.outputs + h * d, *y = queries + (t * heads + h) * d;
-            const float *norm = h < heads ? l->query_norm : l->key_norm;
-            if (h >= heads) {
-                const Place *p = s->places + t;
-                y = keys_of(p, layer, h - heads) + p->entry * d;
-                memcpy(y + p->to_values, x + kv * d, d * sizeof(float));
-            }
-            if (norm) rms_norm(x, norm, x, d, l->epsilon);
-            rotate(x, s->cos + t * d, s->sin + t * d, y, d);
+    FOR_SHARE(job, n * (heads + kv)) {
+        const int64_t t = job / (heads + kv), h = job % (heads + kv);
+        float *x = qkv + t * l->qkv.outputs + h * d, *y = queries + (t * heads + h) * d;
+        const float *norm = h < heads ? l->query_norm : l->key_norm;
+        if (h >= heads) {
+            const Place *p = s->places + t;
+            y = keys_of(p, layer, h - heads) + p->entry * d;
+            memcpy(y + p->to_values, x + kv * d, d * sizeof(float));
         }
+        if (norm) rms_norm(x, norm, x, d, l->epsilon);
+        rotate(x, s->cos + t * d, s->sin + t * d, y, d);
+    }
+    omp.barrier();
     attend_all(l, s, layer, queries, mixed, weights);
     product(&l->out, mixed, hidden, n, ADD);
-#pragma omp for schedule(static)
-    for (int64_t t = 0; t < n; t++) rms_norm(hidden + t * size, l->mlp_norm, normed + t * size, size, l->epsilon);
+    FOR_SHARE(t, n) rms_norm(hidden + t * size, l->mlp_norm, normed + t * size, size, l->epsilon);
+    omp.barrier();
     product(&l->gate_up, normed, inner, n, GATE);
     product(&l->down, inner, hidden, n, ADD);
 }
 
+typedef struct {
+    const Layer *layers;
+    const Step *step;
+    float *hidden;
+    int64_t count, first;
+} LayersCall;
+
+static void layers_share(void *call) {
+    const LayersCall *c = call;
+    for (int64_t i = 0; i < c->count; i++) run_layer(c->layers + i, c->step, c->hidden, c->first + i);
+}
+
 /* `count` layers in a row, on `hidden` [tokens][size] in place. `first` counts from the step's first layer. */
 void mm_layers(const Layer *layers, int64_t count, const Step *s, float *hidden, int64_t first) {
-#pragma omp parallel num_threads(s->threads)
-    for (int64_t i = 0; i < count; i++) run_layer(layers + i, s, hidden, first + i);
+    omp.parallel(layers_share, &(LayersCall){layers, s, hidden, count, first}, s->threads, 0);
 }
 
 /* Whole panels, and never a power of two: rows that far apart would evict each other from the cache. */
@@ -355,24 +393,29 @@ int64_t mm_attention_scratch(int64_t tokens, int64_t size) {
     return length * (2 * size + PANEL + ROWS) + ROWS * size;
 }
 
-/* An encoder's unmasked self-attention, on [batch][tokens][heads][size]. Keys and values are packed like weights. */
-void mm_attention(const float *query, const float *key, const float *value, float *out, int64_t batch, int64_t tokens,
-                  int64_t heads, int64_t size, double scale, float *scratch, int64_t threads) {
-    const int64_t length = padded(tokens), row = heads * size;
-#pragma omp parallel for num_threads(threads) schedule(static)
-    for (int64_t job = 0; job < batch * heads; job++) {
+typedef struct {
+    const float *query, *key, *value;
+    float *out, *scratch, scale;
+    int64_t batch, tokens, heads, size;
+} AttentionCall;
+
+static void attention_share(void *call) {
+    const AttentionCall *a = call;
+    const float *query = a->query, *key = a->key, *value = a->value, scale = a->scale;
+    const int64_t tokens = a->tokens, heads = a->heads, size = a->size, length = padded(tokens), row = heads * size;
+    FOR_SHARE(job, a->batch * heads) {
         const int64_t origin = job / heads * tokens * row + job % heads * size;
-        float *keys = scratch + omp_get_thread_num() * mm_attention_scratch(tokens, size), *values = keys + length * size;
+        float *keys = a->scratch + omp.member() * mm_attention_scratch(tokens, size), *values = keys + length * size;
         float *weights = values + length * (size + PANEL), *queries = weights + ROWS * length, shares[ROWS];
         memset(keys, 0, length * (2 * size + PANEL) * sizeof(float));
         for (int64_t j = 0; j < tokens; j++)
             for (int64_t c = 0; c < size; c++) {
-                keys[(j / PANEL * size + c) * PANEL + j % PANEL] = key[origin + j * row + c] * (float)scale;
+                keys[(j / PANEL * size + c) * PANEL + j % PANEL] = key[origin + j * row + c] * scale;
                 values[(c / PANEL * length + j) * PANEL + c % PANEL] = value[origin + j * row + c];
             }
         for (int64_t top = 0; top < tokens; top += ROWS) {
             const int rows = MIN(ROWS, tokens - top);
-            float *y = out + origin + top * row;
+            float *y = a->out + origin + top * row;
             for (int r = 0; r < rows; r++) memcpy(queries + r * size, query + origin + (top + r) * row, size * sizeof(float));
             for (int64_t j = 0; j < length; j += PANEL) {
                 const char *panel = (char *)(keys + j * size);
@@ -392,11 +435,28 @@ void mm_attention(const float *query, const float *key, const float *value, floa
     }
 }
 
+/* An encoder's unmasked self-attention, on [batch][tokens][heads][size]. Keys and values are packed like weights. */
+void mm_attention(const float *query, const float *key, const float *value, float *out, int64_t batch, int64_t tokens,
+                  int64_t heads, int64_t size, double scale, float *scratch, int64_t threads) {
+    AttentionCall call = {query, key, value, out, scratch, scale, batch, tokens, heads, size};
+    omp.parallel(attention_share, &call, threads, 0);
+}
+
+typedef struct {
+    const float *x;
+    float *y;
+    int64_t vectors;
+} GeluCall;
+
+static void gelu_share(void *call) {
+    const GeluCall c = *(GeluCall *)call;
+    FOR_SHARE(i, c.vectors) {
+        const vec v = AT(c.x + i * LANES);
+        AT(c.y + i * LANES) = v / (1.0f + exponential(-1.59576912f * (v + 0.044715f * v * v * v)));
+    }
+}
+
 /* GELU's tanh form, as x * sigmoid(2u), over `count` floats in whole vectors. */
 void mm_gelu(const float *x, float *y, int64_t count, int64_t threads) {
-#pragma omp parallel for num_threads(threads) schedule(static)
-    for (int64_t i = 0; i < count; i += LANES) {
-        const vec v = AT(x + i);
-        AT(y + i) = v / (1.0f + exponential(-1.59576912f * (v + 0.044715f * v * v * v)));
-    }
+    omp.parallel(gelu_share, &(GeluCall){x, y, count / LANES}, threads, 0);
 }

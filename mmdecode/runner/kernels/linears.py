@@ -48,6 +48,17 @@ PLAIN = "plain"
 
 @cache
 def works(kernel: str) -> bool:
+    if kernel != "native":
+        return _equals_torch(kernel)
+    if native.library() is None:
+        return False
+    is_right = _equals_torch(kernel)
+    if not is_right:
+        native.warn_of_slower_kernel("it was built, but gives wrong results; name another compiler in $CC")
+    return is_right
+
+
+def _equals_torch(kernel: str) -> bool:
     weight = torch.arange(40 * 48, dtype=torch.float32, device="cpu").sin().view(40, 48)
     hidden, bias = weight[:3].cos(), weight[:, 0].contiguous()
     try:

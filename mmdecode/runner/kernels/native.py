@@ -1,20 +1,14 @@
-"""Builds `kernels.c` for this CPU on first use, and binds it. Without a compiler `library()` is `None`."""
+"""Binds `kernels.c`. Where it cannot be built, `library()` is `None`."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import hashlib
 import logging
 import mmap
-import os
-import shlex
-import subprocess
-import sys
 from collections.abc import Sequence
 from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,11 +18,8 @@ from torch.nn import functional as F
 
 from mmdecode.errors import UnsupportedError
 from mmdecode.runner.decode import AttentionMetadata
-from mmdecode.utils.files import atomic_write, cache_folder
+from mmdecode.runner.kernels import build
 
-_SOURCE = Path(__file__).with_name("kernels.c")
-_FLAGS = ["-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-shared", "-fPIC"]
-_TARGETS = {"AVX2": "-mavx2 -mfma -mf16c", "AVX512": "-mavx512f -mavx2 -mfma -mf16c"}
 _FORMATS = (torch.float32, torch.float16, torch.bfloat16)
 _STORE, _GATE = 0, 2
 
@@ -53,23 +44,17 @@ class _Step(Structure):
     )
 
 
+def warn_of_slower_kernel(reason: str) -> None:
+    message = "mmdecode uses a slower CPU kernel than its native one: %s. MMDECODE_KERNEL=fbgemm skips the attempt."
+    logging.getLogger(__name__).warning(message, reason)
+
+
 @cache
 def library() -> ctypes.CDLL | None:
-    # On Linux the kernels share torch's OpenMP threads. Elsewhere a second OpenMP runtime would fight them.
-    target = _TARGETS.get(torch.backends.cpu.get_cpu_capability())
-    if target is None or sys.platform != "linux":
-        return None
-    command = [*shlex.split(os.environ.get("CC", "gcc")), *_FLAGS, *target.split()]
-    name = hashlib.sha256(_SOURCE.read_bytes() + repr(command).encode()).hexdigest()[:16]
-    path = cache_folder() / f"kernels-{name}.so"
     try:
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(path) as built:
-                subprocess.run([*command, str(_SOURCE), "-o", str(built), "-lm"], check=True, capture_output=True)
-        kernels = ctypes.CDLL(str(path))
-    except (OSError, subprocess.CalledProcessError) as error:
-        logging.getLogger(__name__).info("No native kernels: %s", error)
+        kernels = build.load()
+    except build.UnavailableError as reason:
+        warn_of_slower_kernel(str(reason))
         return None
     kernels.mm_lanes.restype = kernels.mm_scratch.restype = kernels.mm_attention_scratch.restype = c_int64
     kernels.mm_linear.argtypes = [POINTER(_Matrix), c_void_p, c_void_p, c_int64, c_int64, c_int64]
