@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import json
+import os
 import pickle
 from dataclasses import asdict, dataclass, field
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+)
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -63,11 +73,8 @@ class Checkpoint:
     @classmethod
     def load(cls, name: str) -> Checkpoint:
         folder = Path(name).expanduser()
-        try:
-            if not folder.is_dir():
-                folder = Path(snapshot_download(name, allow_patterns=[SETTINGS, WEIGHTS, *_PUBLISHED]))
-        except (OSError, ValueError) as error:
-            raise MMDecodeError(f"The drafter {name!r} is neither a folder nor on the hub: {error}") from None
+        if not os.path.isdir(folder):  # `Path.is_dir` raises for a name that is too long
+            folder = _download(name)
         try:
             if (folder / SETTINGS).exists():
                 return cls._own(json.loads((folder / SETTINGS).read_bytes()), load_file(folder / WEIGHTS))
@@ -114,6 +121,27 @@ class Checkpoint:
         rows = tensors.pop("embed_tokens.weight")[_SIGNATURE].float()  # the target's own table is used instead
         weights = {name: weight for name, weight in tensors.items() if "rotary_emb" not in name}
         return cls(_network(shape, weights), rows, about={"model": config.get("_name_or_path")})
+
+
+def _download(name: str) -> Path:
+    try:
+        return Path(snapshot_download(name, allow_patterns=[SETTINGS, WEIGHTS, *_PUBLISHED]))
+    except (OSError, ValueError) as error:
+        raise MMDecodeError(f"The drafter {name!r} {_why_missing(error)}") from None
+
+
+def _why_missing(error: Exception) -> str:
+    """The hub's client wraps most causes in an error that tells only of its cache."""
+    cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
+    if isinstance(cause, GatedRepoError):
+        return f"is gated. Ask for access on the hub, and log in with `hf auth login`: {cause}"
+    if isinstance(cause, RepositoryNotFoundError | HFValidationError):
+        return f"is neither a folder nor on the hub: {cause}"
+    if isinstance(cause, OfflineModeIsEnabled):
+        return "is not a folder and has not been downloaded, and HF_HUB_OFFLINE forbids asking the hub."
+    if isinstance(cause, HfHubHTTPError) and cause.response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+        return f"could not be downloaded, as the hub is limiting requests. Try again later: {cause}"
+    return f"is not a folder, and could not be downloaded: {cause}"
 
 
 def _network(shape: Shape, weights: dict[str, Tensor]) -> Network:
