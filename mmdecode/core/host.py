@@ -1,4 +1,4 @@
-"""Small operations of every step, in the form that suits the device. None of them waits for it."""
+"""Small operations of every step, in the form that suits the device. Only those named `read` wait for it, once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,3 +24,19 @@ def argmax(scores: Tensor) -> Tensor:
     if scores.is_cpu and scores.dtype == torch.float32:
         return torch.from_numpy(scores.detach().numpy().argmax(-1))
     return scores.argmax(-1)
+
+
+def read_with_indices(scores: Tensor, indices: Tensor) -> tuple[list[Any], list[Any]]:
+    """Float32 `scores` and their `indices` as lists. They cross to the host together, the scores as their bits."""
+    bits, places = torch.stack([scores.view(torch.int32), indices.int()]).cpu()
+    return bits.view(torch.float32).tolist(), places.tolist()
+
+
+def read_nonzero(mask: Tensor) -> list[Tensor]:
+    """For each row of `mask` [n, size], the indices at which it is true. They stay on the device."""
+    if mask.is_cpu:
+        return [row.nonzero()[:, 0] for row in mask]
+    ranks = mask.cumsum(-1)
+    counts = ranks[:, -1].tolist()
+    wanted = torch.arange(1, max(counts) + 1, device=mask.device).repeat(len(mask), 1)
+    return [row[:count] for row, count in zip(torch.searchsorted(ranks, wanted), counts, strict=True)]

@@ -12,6 +12,8 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from mmdecode.core.checksum import block_checksums
+
 
 def digest(*parts: object) -> bytes:
     """A content hash, so that nothing stored under it is ever reused for different input."""
@@ -27,6 +29,17 @@ def digest(*parts: object) -> bytes:
     return hasher.digest()
 
 
+def cache_key(*parts: object) -> bytes:
+    """A `digest` that leaves tensors on their device, and so differs from one kind of device to another."""
+    return digest(*map(_summary, parts))
+
+
+def _summary(part: object) -> object:
+    if isinstance(part, Tensor) and not part.is_cpu:
+        return part.shape, part.dtype, digest(block_checksums(part))
+    return part
+
+
 @dataclass(frozen=True, eq=False)
 class Visual:
     """One image as the model's processor prepared it."""
@@ -39,7 +52,7 @@ class Visual:
 
     @cached_property
     def key(self) -> bytes:
-        return digest(self.pixels, *(part for item in sorted(self.extras.items()) for part in item))
+        return cache_key(self.pixels, *(part for item in sorted(self.extras.items()) for part in item))
 
 
 @dataclass(frozen=True, eq=False)

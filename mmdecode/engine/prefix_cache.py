@@ -11,42 +11,27 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import islice
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from mmdecode.core.host import send
+from mmdecode.core.checksum import row_checksums
 from mmdecode.core.prompt import EmbeddedPrompt
 from mmdecode.runner.interface import ModelRunner, SeqId
 from mmdecode.runner.masks import block_around
 
 BLOCK = 16  # tokens per hash, and the fewest that are worth sharing
 _CANDIDATES = 8  # compared per block; they all share it, so they differ by less than one
-_CHECKSUM_ROWS = 512  # at a time
 
 Labels = NDArray[np.int64]  # [T, columns]: the two-way block, the checksum, then the positions
 
 
-@lru_cache(maxsize=8)
-def _factors(size: int, device: torch.device) -> Tensor:
-    return send(np.random.default_rng(size).integers(-(2**63), 2**63, size) | 1, device)
-
-
-def _checksums(values: Tensor) -> Tensor:
-    """[T] from the bits of `values` [T, ...], worked out on their device. Zeros give 0."""
-    words = values.flatten(1).contiguous().view(torch.int16)
-    factors = _factors(words.shape[1], words.device)
-    return torch.cat([(rows * factors).sum(1) for rows in words.split(_CHECKSUM_ROWS)])
-
-
 def label(prompt: EmbeddedPrompt) -> Labels:
-    checksums = _checksums(prompt.embeds)
+    checksums = row_checksums(prompt.embeds)
     if prompt.additions is not None:
-        checksums = checksums + 3 * _checksums(prompt.additions)
+        checksums = checksums + 3 * row_checksums(prompt.additions)
     return torch.column_stack([prompt.layout.blocks, checksums.cpu(), prompt.layout.positions]).numpy()
 
 

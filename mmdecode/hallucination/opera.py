@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -78,6 +79,21 @@ def _mode(values: Iterable[int]) -> int:
     return min(counts, key=lambda value: (-counts[value], value))
 
 
+class _Ballot(NamedTuple):
+    """A step whose candidates' locations are still on the device."""
+
+    beams: Beams
+    columns: Tensor
+    nodes: list[list[int]]  # per beam and candidate
+    locations: Tensor  # [beams, candidates]
+
+    def count(self, locations: list[list[int]]) -> tuple[Beams, Tensor, list[int]]:
+        """The arguments of `_Retrospection.review`, once the locations have been read."""
+        # A beam with fewer candidates repeats its first, which must vote once.
+        votes = [dict(zip(*pair, strict=True)).values() for pair in zip(self.nodes, locations, strict=True)]
+        return self.beams, self.columns, [*map(_mode, votes)]
+
+
 class _Retrospection:
     """What a request remembers in order to go back."""
 
@@ -87,6 +103,13 @@ class _Retrospection:
         self.locations: list[list[int]] = []  # per position and slot; they do not follow a beam that changes slots
         self.visits: Counter[int] = Counter()
         self.bans: defaultdict[int, set[tuple[int, int]]] = defaultdict(set)  # per position, (slot, token)
+
+    def may_go_back(self) -> bool:
+        """Whether the next step could make `review` go back, whatever its locations."""
+        histories = list(zip(*self.locations, strict=True))
+        threshold = self.method.threshold
+        frequent = [at for at, count in Counter(histories[0]).items() if count >= threshold] if histories else []
+        return any(at >= _OPENING and all(own.count(at) >= threshold for own in histories) for at in frequent)
 
     def review(self, beams: Beams, columns: Tensor, locations: list[int]) -> int | None:
         """Record a step. If the search must go back, forget what follows and return the position to choose again."""
@@ -118,16 +141,25 @@ class _Search(Script, BeamSearch):
     def script(self, row: RequestState, scores: Scores) -> Generator[None, Scores, None]:
         memory, columns = _Retrospection(self.method), torch.zeros(self.width, 0, device=row.engine.adapter.device)
         row.stats.counts["rollbacks"] = 0
+        unread: _Ballot | None = None  # a step that cannot go back waits for the next one's read of its candidates
         while True:
             logits, guided = self._read(row, scores)
             self.prune(row)
-            tokens, nodes = self._hang_candidates(row, guided)
+            tokens = self._candidates(guided)
+            if unread is None:
+                listed = tokens.tolist()
+            else:
+                listed, earlier = torch.stack([tokens, unread.locations]).tolist()
+                memory.review(*unread.count(earlier))
+            nodes = self._hang_candidates(row, listed)
             scores = yield
             rows, on_image = self._attention(row, scores, nodes)
             penalty, locations = over_trust(grow_columns(columns[:, None], rows, self.method.scale))
-            # A beam with fewer candidates repeats its first, which must vote once.
-            votes = [dict(zip(*pair, strict=True)).values() for pair in zip(nodes, locations.tolist(), strict=True)]
-            target = memory.review(self.beams(row), columns, [*map(_mode, votes)])
+            unread = _Ballot(self.beams(row), columns, nodes, locations)
+            target = None
+            if memory.may_go_back():
+                target = memory.review(*unread.count(locations.tolist()))
+                unread = None
 
             if target is None:
                 change = on_image if rows.shape[-1] <= _OPENING else penalty.amin(-1, keepdim=True) - penalty
@@ -156,12 +188,14 @@ class _Search(Script, BeamSearch):
         logits, guided = scores.guided([Pick(row, beam.node) for beam in self.beams(row).running])
         return logits.clone(), guided.clone()
 
-    def _hang_candidates(self, row: RequestState, guided: Tensor) -> tuple[Tensor, list[list[int]]]:
-        """Each beam's best tokens [beams, candidates] and their nodes. Its first replaces any that a guide forbids."""
+    def _candidates(self, guided: Tensor) -> Tensor:
+        """Each beam's best tokens [beams, candidates]. Its first replaces any that a guide forbids."""
         best, tokens = guided.topk(min(self.method.candidates, guided.shape[1]))
-        tokens = tokens.where(best.isfinite(), tokens[:, :1])
-        pairs = zip(self.beams(row).running, tokens.tolist(), strict=True)
-        return tokens, [[row.tree.add(beam.node, token) for token in own] for beam, own in pairs]
+        return tokens.where(best.isfinite(), tokens[:, :1])
+
+    def _hang_candidates(self, row: RequestState, tokens: list[list[int]]) -> list[list[int]]:
+        pairs = zip(self.beams(row).running, tokens, strict=True)
+        return [[row.tree.add(beam.node, token) for token in own] for beam, own in pairs]
 
     def _attention(self, row: RequestState, scores: Scores, nodes: list[list[int]]) -> tuple[Tensor, Tensor]:
         """For groups of sibling nodes: attention on the response [groups, siblings, n], and on the image."""
@@ -171,10 +205,13 @@ class _Search(Script, BeamSearch):
         ancestors = torch.tensor([tree.path(own[0])[:-1] for own in nodes], dtype=torch.long, device="cpu")
         selves = torch.tensor(nodes, device="cpu")[:, :, None]
         slots = torch.cat([ancestors[:, None].expand(-1, selves.shape[1], -1), selves], -1) + len(layout)
-        # The authors sum over the image's whole span, so LLaVA-NeXT's newlines count too.
-        span = torch.isin(layout.ids, torch.tensor([*row.engine.adapter.placeholders])).nonzero()[:, 0]
-        on_image = weights[:, :, send(span, weights.device)].sum(-1)
-        return weights.gather(-1, send(slots, weights.device)), on_image
+        span = row.own("image span", lambda: send(self._image_span(row), weights.device))
+        return weights.gather(-1, send(slots, weights.device)), weights[:, :, span].sum(-1)
+
+    def _image_span(self, row: RequestState) -> Tensor:
+        """The authors sum over the image's whole span, so LLaVA-NeXT's newlines count too."""
+        placeholders = torch.tensor([*row.engine.adapter.placeholders])
+        return torch.isin(row.layouts[self.layer].ids, placeholders).nonzero()[:, 0]
 
     def _rescore(self, row: RequestState) -> Generator[None, Scores, Scores]:
         """A pass over the running beams' last tokens, and over whatever of their past has been pruned."""

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.contrast import divergence, plausible
+from mmdecode.core.host import read_nonzero
 from mmdecode.core.method import Guide
 from mmdecode.core.model import Adapter
 from mmdecode.core.scores import Evidence
@@ -57,10 +58,9 @@ class ReVisiT(Guide):
 
     def guide(self, scores: Tensor, evidence: Evidence) -> Tensor:
         scores = plausible(scores, evidence.logits, self.beta)
-        allowed = plausible(evidence.logits, evidence.logits, self.beta).isfinite()
-        for row, logits, own, (states, head) in zip(scores, evidence.logits, allowed, evidence.states, strict=True):
+        allowed = read_nonzero(plausible(evidence.logits, evidence.logits, self.beta).isfinite())
+        for row, logits, tokens, (states, head) in zip(scores, evidence.logits, allowed, evidence.states, strict=True):
             if len(states):
-                tokens = own.nonzero()[:, 0]
                 rows = tokens.to(states.device)
                 visual = F.linear(states, head.weight[rows], None if head.bias is None else head.bias[rows])
                 visual, text = visual.to(logits).log_softmax(-1), logits[tokens].log_softmax(-1)

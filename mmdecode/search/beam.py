@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mmdecode.core import noise
-from mmdecode.core.host import send
+from mmdecode.core.host import read_with_indices, send
 from mmdecode.core.method import Search
 from mmdecode.core.params import BeamSettings
 from mmdecode.core.results import DEAD, Beam, Choice
@@ -132,9 +132,7 @@ class BeamSearch(Search):
                 key = noise.derive(row.request.seed, len(self.beams(row).running[0].tokens))
                 keys[number] += noise.gumbel([key], totals.shape[1], totals.device)[0]
         indices = keys.topk(min(count, totals.shape[1])).indices
-        # Scores and indices cross to the host together, as the scores' bits.
-        packed = torch.stack([totals.gather(1, indices).view(torch.int32), indices.int()]).cpu()
-        pairs = zip(packed[0].view(torch.float32).tolist(), packed[1].tolist(), strict=True)
+        pairs = zip(*read_with_indices(totals.gather(1, indices), indices), strict=True)
         return [sorted(zip(scores, places, strict=True), key=lambda pair: -pair[0]) for scores, places in pairs]
 
     def update(self, row: RequestState, ranked: Sequence[Beam]) -> None:
