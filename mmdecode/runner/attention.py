@@ -3,6 +3,7 @@
 The third backend is the native kernel, which attends as part of a whole layer.
 """
 
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -14,16 +15,47 @@ from mmdecode.runner.interface import Edit, Place
 QUERY_BLOCK = 128  # queries whose attention weights exist at one time
 
 
-def fused(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """`query` [batch, heads, n, size] over `keys` and `values` [batch, kv heads, K, size]; causal if without a mask."""
+class _WithoutCudnn:
+    """Keeps attention from cuDNN, which builds a plan for every new shape, and our shapes change with every step.
+
+    torch's switch is one for the whole process, so the first thread to enter sets it and the last to leave restores it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._passes = 0
+        self._has_switched = False
+
+    def __enter__(self) -> None:
+        cuda = torch.backends.cuda
+        with self._lock:
+            # A caller who has ruled out the other kernels wants this one.
+            if cuda.cudnn_sdp_enabled() and cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled():
+                self._has_switched = True
+                cuda.enable_cudnn_sdp(False)
+            self._passes += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._passes -= 1
+            if self._has_switched and not self._passes:
+                torch.backends.cuda.enable_cudnn_sdp(True)
+                self._has_switched = False
+
+
+without_cudnn = _WithoutCudnn()
+
+
+def fused(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, causal: bool = False
+) -> Tensor:
+    """`query` [batch, heads, n, size] over `keys` and `values` [batch, kv heads, K, size]."""
     group = query.shape[1] // keys.shape[1]
     if mask is not None and group > 1 and not query.is_cpu:
         # CUDA's fast kernels take a mask or grouped heads, and fall back on a quadratic one for both.
         keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
     grouped = query.shape[1] != keys.shape[1]
-    return F.scaled_dot_product_attention(
-        query, keys, values, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
-    )
+    return F.scaled_dot_product_attention(query, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
 
 
 def weights(query: Tensor, keys: Tensor, scale: float, place: Place, edits: Sequence[Edit] = ()) -> Tensor:

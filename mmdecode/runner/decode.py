@@ -5,8 +5,9 @@ Everything is worked out on the host, so nothing is read back from the device.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -22,6 +23,8 @@ from mmdecode.runner.interface import DecodeItem, Place
 from mmdecode.runner.kv_cache import CacheSlot, KVCache, Pool, aligned, bucket
 from mmdecode.runner.masks import Places, visibility
 from mmdecode.runner.rotary import RotaryTables
+
+Swap = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +73,16 @@ class Rectangle:
     writers: Tensor | None  # the tokens whose keys and values go into this pool; `None` for all
     lane: Tensor  # [writers]
     entry: Tensor  # [writers]
-    mask: Tensor  # [lanes, nodes, width]
+    width: int  # slots that attention reads
+    mask: Tensor | None  # [lanes, nodes, width]; `None` if every token sees them all
+
+    def swapped(self, swap: Swap) -> Rectangle:
+        """With another tensor for each of its own, but the same store."""
+        fields = vars(self).items()
+        others: dict[str, Any] = {
+            name: swap(own) for name, own in fields if isinstance(own, Tensor) and name != "store"
+        }
+        return replace(self, **others)
 
 
 @dataclass(eq=False)
@@ -79,12 +91,28 @@ class AttentionMetadata:
 
     packing: Packing
     group: LayerGroup
-    mask: Tensor  # [T, width], additive
+    visible: NDArray[np.bool_]  # [T, width]
     rotary: Rotary | None
     rectangles: list[Rectangle] | None = None  # made by the first layer that needs them
     order: Tensor | None = None  # [T] each token's cell, counted through the rectangles; `None` if that is itself
-    folded: list[Tensor] | None = None  # their masks, repeated for the heads that share a key
+    folded: list[Tensor | None] | None = None  # their masks, repeated for the heads that share a key
     native: Any = None  # for a kernel that attends by itself
+    _mask: Tensor | None = None
+
+    @property
+    def mask(self) -> Tensor:
+        """`visible` as an additive mask on the device. It is sent only if some layer needs it."""
+        if self._mask is None:
+            like = self.group.slots[0].pool.store
+            hides = send(~self.visible, like.device)
+            self._mask = like.new_zeros(hides.shape).masked_fill_(hides, torch.finfo(like.dtype).min)
+        return self._mask
+
+    def swapped(self, swap: Swap) -> AttentionMetadata:
+        rectangles = [rectangle.swapped(swap) for rectangle in self.arrange()]
+        rotary = self.rotary and (swap(self.rotary[0]), swap(self.rotary[1]))
+        order = None if self.order is None else swap(self.order)
+        return AttentionMetadata(self.packing, self.group, self.visible, rotary, rectangles, order)
 
     def arrange(self) -> list[Rectangle]:
         if self.rectangles is None:
@@ -94,19 +122,19 @@ class AttentionMetadata:
                 self.rectangles.append(rectangle)
                 cells += rectangle.lanes * rectangle.nodes
             if len(self.rectangles) > 1 or self.rectangles[0].cells is not None:
-                self.order = send(order, self.mask.device)
+                self.order = send(order, self.group.on_device.device)
         return self.rectangles
 
     def _rectangle(self, pool: Pool, order: Places, first_cell: int) -> Rectangle:
         """Also fills in the `order` of this pool's tokens."""
-        packing, device = self.packing, self.mask.device
+        packing, device = self.packing, pool.store.device
         lane_of_item = np.array([slot.lane if slot.pool is pool else -1 for slot in self.group.slots])
         (items,) = (lane_of_item >= 0).nonzero()
         (writers,) = (lane_of_item[packing.item] >= 0).nonzero()
         lane, entry = lane_of_item[packing.item[writers]], self.group.entries[writers]
-        lanes, nodes, width = int(lane.max()) + 1, int(packing.counts[items].max()), aligned(int(entry.max()) + 1)
+        lanes, nodes, filled = int(lane.max()) + 1, int(packing.counts[items].max()), int(entry.max()) + 1
         if packing.static:
-            lanes, nodes, width = pool.lanes, bucket(int(packing.counts.max())), pool.capacity
+            lanes, nodes = pool.lanes, bucket(int(packing.counts.max()))
 
         # A cell that no token fills borrows one, so that its softmax is defined. Its result is not read.
         cells = np.full(lanes * nodes, writers[0])
@@ -115,12 +143,17 @@ class AttentionMetadata:
         everything = len(writers) == len(packing.item)
         in_order = everything and not packing.static and np.array_equal(cells, writers)
         sent_cells = None if in_order else send(cells, device)
-        mask = self.mask[:, :width] if sent_cells is None else self.mask[sent_cells, :width]
+        # An accelerator's fastest kernel, which alone splits a long context among its cores, takes no mask.
+        if not packing.static and not pool.store.is_cpu and self.visible[writers, :filled].all():
+            width, mask = filled, None
+        else:
+            width = pool.capacity if packing.static else aligned(filled)
+            mask = self.mask[:, :width] if sent_cells is None else self.mask[sent_cells, :width]
+            mask = mask.unflatten(0, (lanes, nodes))
         sent_lane, sent_entry = send(np.stack([lane, entry]), device)
         sent_writers = None if everything else send(writers, device)
-        shaped = mask.unflatten(0, (lanes, nodes))
         return Rectangle(
-            pool.store, pool.layers.start, lanes, nodes, sent_cells, sent_writers, sent_lane, sent_entry, shaped
+            pool.store, pool.layers.start, lanes, nodes, sent_cells, sent_writers, sent_lane, sent_entry, width, mask
         )
 
 
@@ -165,14 +198,11 @@ class DecodeContext:
 
     def _metadata(self, tables: RotaryTables, group: LayerGroup) -> Iterator[AttentionMetadata]:
         by_window: dict[int | None, AttentionMetadata] = {}
-        like = group.slots[0].pool.store
         for layer in group.layers:
             window = tables.runtime.window(layer)
             if window not in by_window:
-                hides = send(~self._visible(group, window), like.device)
-                mask = like.new_zeros(hides.shape).masked_fill_(hides, torch.finfo(like.dtype).min)
                 rotary = tables.get(layer, self.hidden, group.positions, group.on_device)
-                by_window[window] = AttentionMetadata(self.packing, group, mask, rotary)
+                by_window[window] = AttentionMetadata(self.packing, group, self._visible(group, window), rotary)
             yield by_window[window]
 
     def _visible(self, group: LayerGroup, window: int | None) -> NDArray[np.bool_]:
@@ -194,6 +224,17 @@ class DecodeContext:
         positions = torch.from_numpy(generated + self._depths[self.packing.rows(number)] + 1)
         return Place(layer, positions, sequence.layouts[layer], visible)
 
+    def swapped(self, swap: Swap) -> DecodeContext:
+        """This pass with `swap(tensor)` for all that its layers read, besides the weights and the cache.
+
+        It is only for a pass that is neither edited nor watched. Passes of one shape give their tensors in one order.
+        """
+        other = copy.copy(self)
+        other.hidden = swap(self.hidden)
+        distinct = {metadata: metadata.swapped(swap) for metadata in dict.fromkeys(self.metadata)}
+        other.metadata = [distinct[metadata] for metadata in self.metadata]
+        return other
+
     # What the layers call.
 
     def rotary(self, layer: int) -> Rotary | None:
@@ -207,13 +248,14 @@ class DecodeContext:
         rectangles = metadata.arrange()
         kv_heads, group = key.shape[1], query.shape[1] // key.shape[1]
         if metadata.folded is None:
-            metadata.folded = [own.mask.repeat_interleave(group, 1)[:, None] for own in rectangles]
+            masks = [own.mask for own in rectangles]
+            metadata.folded = [None if mask is None else mask.repeat_interleave(group, 1)[:, None] for mask in masks]
 
         entry, parts = torch.stack([key, value], 1), []
         for own, mask in zip(rectangles, metadata.folded, strict=True):
             index = layer - own.first_layer
             own.store[index, :, own.lane, :, own.entry] = entry if own.writers is None else entry[own.writers]
-            keys, values = own.store[index, :, : own.lanes, :, : mask.shape[3]].unbind()
+            keys, values = own.store[index, :, : own.lanes, :, : own.width].unbind()
             # The query heads that share a key head are folded into the node axis, so no key is copied.
             cells = query if own.cells is None else query[own.cells]
             folded = cells.reshape(own.lanes, own.nodes, kv_heads, group, -1).transpose(1, 2).flatten(2, 3)

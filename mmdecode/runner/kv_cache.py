@@ -16,6 +16,7 @@ from torch import Tensor
 from mmdecode.core.host import send
 from mmdecode.core.prompt import Layout
 from mmdecode.runner.interface import SeqId
+from mmdecode.runner.stores import LastingStores
 
 ALIGN = 16  # slots; kernels read keys and masks in whole vectors
 LEAST_ROOM = 32  # free slots after a lane is made or grown
@@ -100,13 +101,14 @@ Member = tuple[CachedSequence, CacheSlot]
 
 
 class KVCache:
-    """With `static`, a layer group has one pool, whose lanes and capacity are powers of two and never shrink.
+    """With lasting `stores` it is static: a layer group has one pool, whose lanes and capacity are powers of two.
 
     Without `gathers`, every sequence keeps a pool to itself, and is not copied when others come or go.
     """
 
-    def __init__(self, static: bool = False, gathers: bool = True) -> None:
-        self.static = static
+    def __init__(self, stores: LastingStores | None = None, gathers: bool = True) -> None:
+        self.stores = stores
+        self.static = stores is not None
         self.gathers = gathers
         self.sequences: dict[SeqId, CachedSequence] = {}
         self.pools: list[Pool] = []
@@ -211,11 +213,14 @@ class KVCache:
     def trim(self) -> None:
         """Shrink the shared pools to what they hold."""
         for pool in self.pools:
-            if pool.size_class is not None and not self.static:
+            if pool.size_class is not None:
                 members = list(self._members(pool))
-                capacity = aligned(max(sequence.entries(slot) for sequence, slot in members) + LEAST_ROOM)
-                if pool.used < pool.lanes or capacity < pool.capacity:
-                    self._rebuild(pool, members, pool.used, min(capacity, pool.capacity))
+                needed = aligned(max(sequence.entries(slot) for sequence, slot in members) + LEAST_ROOM)
+                lanes, capacity = (bucket(pool.used), pool.capacity) if self.static else (pool.used, needed)
+                if lanes < pool.lanes or capacity < pool.capacity:
+                    self._rebuild(pool, members, lanes, min(capacity, pool.capacity))
+        if self.stores is not None:
+            self.stores.release()
 
     # Pools
 
@@ -239,8 +244,8 @@ class KVCache:
     def _capacity(self, sequence: CachedSequence, slot: CacheSlot, needed: int) -> int:
         """Growing copies a pool, so the room grows with the answer; but not past the answer's limit."""
         prompt = sequence.prompt_tokens - slot.dropped
-        if self.static:
-            return max(needed, prompt + sequence.room) + _STATIC_ROOM
+        if self.static:  # attention reads the whole lane, so a generous limit must not set its width
+            return max(needed, prompt + min(sequence.room, _FORESEEN)) + _STATIC_ROOM
         room = min(3 * (needed - prompt), max(_FORESEEN, needed // 4))
         return needed + max(LEAST_ROOM, min(room, prompt + sequence.room + ALIGN - needed))
 
@@ -275,11 +280,17 @@ class KVCache:
     def _rebuild(self, pool: Pool, members: Sequence[Member], lanes: int, capacity: int) -> None:
         pool.flush()
         layers, _, _, kv_heads, _, head_size = pool.store.shape
-        store = pool.store.new_zeros(layers, 2, lanes, kv_heads, capacity, head_size)
+        shape, old = (layers, 2, lanes, kv_heads, capacity, head_size), pool.store
+        store = old.new_zeros(shape) if self.stores is None else self.stores.borrow(pool, old, shape)
         for lane, (sequence, slot) in enumerate(members):
             self._move(sequence, slot, pool, store, lane)
         pool.store = store
         pool.used = len(members)
+        self._give_back(old)
+
+    def _give_back(self, store: Tensor) -> None:
+        if self.stores is not None:
+            self.stores.give_back(store)
 
     def _move(self, sequence: CachedSequence, slot: CacheSlot, pool: Pool, store: Tensor, lane: int) -> None:
         """Copy a sequence to a lane of `store`, which is or is about to be that of `pool`."""
@@ -301,6 +312,7 @@ class KVCache:
         pool.used -= 1
         if not pool.used:
             self.pools.remove(pool)
+            self._give_back(pool.store)
             return
         pool.flush()
         for _, slot in self._members(pool):

@@ -1,16 +1,19 @@
 """The runner that calls a decoder's layers itself, with all sequences packed into one pass."""
 
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 
 from torch import Tensor
 
 from mmdecode.core.model import Adapter, Feature, Runtime
 from mmdecode.core.prompt_state import PromptState
+from mmdecode.runner.attention import without_cudnn
 from mmdecode.runner.decode import DecodeContext
 from mmdecode.runner.interface import DecodeItem, ModelRunner, PassOutput, PrefillItem, SeqId
 from mmdecode.runner.kv_cache import KVCache
 from mmdecode.runner.prefill import PrefillContext, read_attention
 from mmdecode.runner.rotary import RotaryTables
+from mmdecode.runner.stores import LastingStores
 
 
 class LayerRunner(ModelRunner):
@@ -21,14 +24,16 @@ class LayerRunner(ModelRunner):
     def __init__(self, adapter: Adapter, runtime: Runtime) -> None:
         self.adapter = adapter
         self.runtime = runtime
-        self.cache = KVCache(runtime.static, runtime.gathers)
+        self.cache = KVCache(LastingStores.of(adapter.model) if runtime.static else None, runtime.gathers)
         self._tables = RotaryTables(runtime)
+        self._kernels = without_cudnn if adapter.device.type == "cuda" else nullcontext()
 
     def create(self) -> SeqId:
         return self.cache.create()
 
     def prefill(self, items: Sequence[PrefillItem], taps: Collection[int] = ()) -> PassOutput:
-        return PassOutput(PrefillContext(self.runtime, self.cache, items).run(taps), range(len(items)))
+        with self._kernels:
+            return PassOutput(PrefillContext(self.runtime, self.cache, items).run(taps), range(len(items)))
 
     def decode(self, items: Sequence[DecodeItem], taps: Collection[int] = ()) -> PassOutput:
         sequences = self.cache.sequences
@@ -38,7 +43,8 @@ class LayerRunner(ModelRunner):
         context = DecodeContext(self.adapter, self._tables, self.cache, ordered)
         # A runtime's own `step` knows nothing of edits.
         step = Runtime.step if any(item.edits for item in items) else type(self.runtime).step
-        output = step(self.runtime, context.hidden, context, taps)
+        with self._kernels:
+            output = step(self.runtime, context.hidden, context, taps)
         for item in items:
             sequences[item.seq].nodes += len(item.inputs)
         starts = dict(zip(ordered, context.packing.starts.tolist(), strict=True))

@@ -51,7 +51,9 @@ class _Chunk:
         self.coming = len(item.prompt.prefix) - item.stop  # tokens left for later passes
         self.entering = item.stop - self.start  # tokens, before any is dropped
         self.prompt_tokens = len(item.prompt.prefix)
-        self.bands: dict[int | None, list[_Band]] = {}  # by window
+        # Layers share their masks, so that each is made and sent to a device once.
+        self._bands: dict[tuple[int | None, torch.device], list[_Band]] = {}
+        self._masks: dict[tuple[range, int | None, torch.device], Tensor] = {}
 
     @property
     def tokens(self) -> slice:
@@ -66,7 +68,23 @@ class _Chunk:
         positions = torch.arange(tokens.start, tokens.stop) - (len(self.prompt.prefix) - 1)
         return Place(layer, positions, self.prompt.layout, visible)
 
-    def make_bands(self, window: int | None, device: torch.device) -> list[_Band]:
+    def forget_masks(self) -> None:
+        self._bands.clear()
+        self._masks.clear()
+
+    def visible(self, tokens: range, window: int | None, device: torch.device) -> Tensor:
+        """[tokens, all keys so far]."""
+        if (tokens, window, device) not in self._masks:
+            mask = _visible(self.prompt.layout, np.array(tokens), np.arange(self.tokens.stop), window, device)
+            self._masks[tokens, window, device] = mask
+        return self._masks[tokens, window, device]
+
+    def bands(self, window: int | None, device: torch.device) -> list[_Band]:
+        if (window, device) not in self._bands:
+            self._bands[window, device] = self._make_bands(window, device)
+        return self._bands[window, device]
+
+    def _make_bands(self, window: int | None, device: torch.device) -> list[_Band]:
         layout, stop = self.prompt.layout, self.tokens.stop
         if not self.start and not layout.blocks[:stop].any() and (window is None or stop <= window):
             return [_Band(slice(None), slice(None), None)]
@@ -135,7 +153,7 @@ class PrefillContext:
                 chunk.prompt.prefix = replace(chunk.prompt.prefix, embeds=parts[number])
                 chunk.prompt.resume(layer)
                 parts[number] = chunk.prompt.prefix.embeds
-                chunk.bands = {}
+                chunk.forget_masks()
         return self._pack(parts)
 
     def _last_tokens(self, hidden: Tensor) -> Tensor:
@@ -205,14 +223,11 @@ class PrefillContext:
 
     def _attend_fused(self, chunk: _Chunk, layer: int, queries: Tensor, entry: Tensor, scale: float) -> Tensor:
         """[n, heads, size]."""
-        window = self.runtime.window(layer)
-        if window not in chunk.bands:
-            chunk.bands[window] = chunk.make_bands(window, entry.device)
         parts = []
-        for band in chunk.bands[window]:
+        for band in chunk.bands(self.runtime.window(layer), entry.device):
             keys, values = entry[:, None, :, band.keys]
-            mask = None if band.mask is None else band.mask.to(entry.device)
-            output = attention.fused(queries[band.queries].transpose(0, 1)[None], keys, values, mask, scale)
+            query = queries[band.queries].transpose(0, 1)[None]
+            output = attention.fused(query, keys, values, band.mask, scale, causal=band.mask is None)
             parts.append(output[0].transpose(0, 1))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
@@ -230,8 +245,7 @@ class PrefillContext:
             blocks.append(range(last, stop))
         for tokens in blocks:
             rows = slice(tokens.start - chunk.start, tokens.stop - chunk.start)
-            window = self.runtime.window(layer)
-            visible = _visible(chunk.prompt.layout, np.array(tokens), np.arange(stop), window, entry.device)
+            visible = chunk.visible(tokens, self.runtime.window(layer), entry.device)
             due = [edit for edit in edits if chunk.first_edited(edit) <= tokens.start]
             weights = attention.weights(queries[rows], entry[0], scale, chunk.place(layer, tokens, visible), due)
             mixed[rows] = attention.mix(weights, entry[1])

@@ -34,20 +34,26 @@ def rotary_table(runtime: Runtime, layer: int, like: Tensor, positions: Tensor, 
 
 
 class RotaryTables:
-    """For generated tokens, whose axes are all alike. Looking a position up takes one operator, not a dozen."""
+    """For generated tokens, whose axes are all alike. Looking a position up takes one operator, not a dozen.
+
+    It also spares the reads with which a module that scales by length finds that length, up to where scaling begins.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self._tables: dict[int | None, Tensor] = {}  # by window: [cosines and sines, positions, head size]
+        # By window and device: [cosines and sines, positions, head size].
+        self._tables: dict[tuple[int | None, torch.device], Tensor] = {}
 
     def get(self, layer: int, like: Tensor, positions: Places, on_device: Tensor) -> Rotary | None:
-        if not self.runtime.tabulates:
+        needed = int(positions.max()) + 1
+        most = self.runtime.stable_length or needed + _TABLE_ROOM
+        if not self.runtime.tabulates or needed > most:
             return rotary_table(self.runtime, layer, like, on_device[:, None], positions + 1)
-        window, needed = self.runtime.window(layer), int(positions.max()) + 1
-        if window not in self._tables or self._tables[window].shape[1] < needed:
-            every = torch.arange(needed + _TABLE_ROOM, device=on_device.device)
+        key = (self.runtime.window(layer), on_device.device)
+        if key not in self._tables or self._tables[key].shape[1] < needed:
+            every = torch.arange(min(needed + _TABLE_ROOM, most), device=on_device.device)
             table = self.runtime.rotary(layer, like, every[:, None])
             assert table is not None
-            self._tables[window] = torch.stack(table)
-        cosines, sines = self._tables[window].index_select(1, on_device).unbind()
+            self._tables[key] = torch.stack(table).to(on_device.device)
+        cosines, sines = self._tables[key].index_select(1, on_device).unbind()
         return cosines, sines

@@ -1,20 +1,29 @@
-"""Two ways to run a decoder's layers: as modules (portable), or as a lean loop on their weights (tuned)."""
+"""Two ways to run a decoder's layers: as modules (portable), or as a lean loop on their weights (tuned).
+
+The tuned loop can also be replayed as CUDA graphs.
+"""
 
 from mmdecode.core.model import Runtime
 from mmdecode.errors import UnsupportedError, unknown
-from mmdecode.runner import changes
+from mmdecode.runner import changes, graphs
 from mmdecode.runner.layer_spec import NeedsOwnForward
 from mmdecode.runner.portable import Portable
 from mmdecode.runner.stack import Stack
-from mmdecode.runner.tuned import Tuned, obstacle
+from mmdecode.runner.tuned import Tuned, is_untouched, obstacle
 
-RUNTIMES = ("auto", "tuned", "portable")
+RUNTIMES = ("auto", "tuned", "portable", "graphs")
 
 
 def choose_runtime(stack: Stack, name: str = "auto", compile: bool = False) -> Runtime:
     if name not in RUNTIMES:
         raise unknown("runtime", name, RUNTIMES)
     _check_attention(stack)
+    runtime = _graphed(stack, compile) if name == "graphs" else _eager_or_compiled(stack, name, compile)
+    runtime.tabulates = is_untouched(stack.rotary)
+    return runtime
+
+
+def _eager_or_compiled(stack: Stack, name: str, compile: bool) -> Runtime:
     reason = "the portable runtime was asked for" if name == "portable" else obstacle(stack)
     if reason is None:
         return Tuned(stack, compile)
@@ -22,6 +31,14 @@ def choose_runtime(stack: Stack, name: str = "auto", compile: bool = False) -> R
         option = "compile=True needs the tuned runtime, which" if compile else "The tuned runtime"
         raise UnsupportedError(f"{option} cannot be used here: {reason}. The default settings will work.")
     return Portable(stack)
+
+
+def _graphed(stack: Stack, compile: bool) -> Runtime:
+    if compile:
+        raise UnsupportedError("runtime='graphs' and compile=True each record the step their own way. Leave out one.")
+    if reason := obstacle(stack) or graphs.obstacle(stack):
+        raise UnsupportedError(f"runtime='graphs' cannot be used here: {reason}. The default settings will work.")
+    return graphs.Graphed(stack)
 
 
 def _check_attention(stack: Stack) -> None:

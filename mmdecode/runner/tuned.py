@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Collection
 from functools import cache, partial
@@ -9,7 +10,6 @@ from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -22,6 +22,7 @@ from mmdecode.runner.decode import DecodeContext
 from mmdecode.runner.kernels import native
 from mmdecode.runner.kernels.linears import PLAIN, Linear, best_kernel, fuse
 from mmdecode.runner.stack import Stack, StackRuntime
+from mmdecode.utils.memory import available_memory
 
 # Families whose layer computes exactly what `_Layer` does.
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "emu3")
@@ -57,7 +58,8 @@ def obstacle(stack: Stack) -> str | None:
     return None
 
 
-def _is_untouched(module: nn.Module | None) -> bool:
+def is_untouched(module: nn.Module | None) -> bool:
+    """Whether it is of a family that is known here, with no hook or patch."""
     if module is None or type(module).__module__ not in _MODULES:
         return False
     return not (compat.user_hooks(module) or changes.patched_instance(module) or changes.patched_class(type(module)))
@@ -149,20 +151,33 @@ def _packed(module: nn.Module, kernel: str, pack: Callable[[Any], Any]) -> Any:
         return _packs[module][1]
 
 
-def _kernel(stack: Stack, compile: bool) -> str:
+def _kernel(stack: Stack) -> str:
     """Weights are packed only in float32 on the CPU, and only if a copy of them fits in memory."""
     weight = next(stack.layers.parameters())
-    if compile or not weight.is_cpu or weight.dtype != torch.float32:
+    if not weight.is_cpu or weight.dtype != torch.float32:
         return PLAIN
     unpacked = [module for module in (*stack.layers, stack.head) if module not in _packs]
     needed = sum(weight.nbytes for module in unpacked for weight in module.parameters())
-    return best_kernel() if needed < psutil.virtual_memory().available else PLAIN
+    kernel = best_kernel()
+    if kernel == PLAIN or not needed or needed < available_memory():
+        return kernel
+    _say_unpacked(needed)
+    return PLAIN
+
+
+@cache
+def _say_unpacked(needed: int) -> None:
+    """Once for each model's size, and not on every call."""
+    logging.getLogger(__name__).warning(
+        "mmdecode uses torch's slower CPU kernels: a packed copy of the weights (%.1f GiB) does not fit in memory.",
+        needed / 2**30,
+    )
 
 
 def _final_norm(stack: Stack, rms_norm: Callable[..., Tensor]) -> Callable[[Tensor], Tensor] | None:
     """The module takes a launch for each of its eight operators. `None` if it must be called all the same."""
     norm: Any = stack.norm
-    if not (_is_untouched(norm) and _epsilons(norm) and type(norm.weight) is nn.Parameter):
+    if not (is_untouched(norm) and _epsilons(norm) and type(norm.weight) is nn.Parameter):
         return None
     like = next(stack.layers.parameters())
     is_alike = (norm.weight.device, norm.weight.dtype) == (like.device, like.dtype)
@@ -175,9 +190,9 @@ def _compiled_step(cuda: bool) -> Callable[..., Output]:
 
 
 class Tuned(StackRuntime):
-    def __init__(self, stack: Stack, compile: bool = False) -> None:
+    def __init__(self, stack: Stack, compile: bool = False, packs: bool = True) -> None:
         super().__init__(stack)
-        kernel = _kernel(stack, compile)
+        kernel = _kernel(stack) if packs and not compile else PLAIN
         self.name = f"tuned/{'compiled' if compile else kernel}"
         self.static = compile
         self._layers: list[_Layer] = [_packed(layer, kernel, lambda own: _Layer(own, kernel)) for layer in stack.layers]
@@ -185,7 +200,6 @@ class Tuned(StackRuntime):
         fused = [layer.fused for layer in self._layers if layer.fused]
         self._fused = native.FusedLayers(fused) if len(fused) == self.depth else None
         self.gathers = self._fused is None  # the kernel reads each sequence wherever it lies
-        self.tabulates = self.stable_length is None and _is_untouched(stack.rotary)
         self._norm = _final_norm(stack, native.rms_norm if self._fused else _rms_norm)
 
     def layer(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
