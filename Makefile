@@ -36,7 +36,7 @@ gpu:
 DEMO := $(if $(wildcard $(VENV)/.ready),$(VENV),.demo)
 
 demo: $(DEMO)/.ready
-	$(DEMO)/bin/python examples/demo/caption.py
+	TRANSFORMERS_VERBOSITY=error $(DEMO)/bin/python examples/demo/caption.py
 
 .demo/.ready: pyproject.toml
 	$(PYTHON) examples/demo/install.py .demo

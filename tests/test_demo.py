@@ -26,7 +26,7 @@ def test_the_caption_is_of_the_photo_and_ends_on_a_whole_sentence(smolvlm, monke
     monkeypatch.setattr(caption, "MAX_NEW_TOKENS", 32)
     caption.main()
     shown = capsys.readouterr().out.strip()
-    assert "cup" in shown and shown.endswith(".")
+    assert "cat" in shown and shown.endswith(".")
 
 
 @pytest.mark.parametrize(

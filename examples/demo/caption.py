@@ -1,6 +1,6 @@
 """Captions a photo with VCD, sentence by sentence: python examples/demo/caption.py [PHOTO]
 
-coffee.jpg is by Rachel Michetti, courtesy of Pikolo Espresso Bar, under CC0. It comes from scikit-image's samples.
+cat.jpg is by Stefan van der Walt, under CC0. It is "Chelsea" of scikit-image's samples.
 """
 
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 import mmdecode as mm
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PHOTO = Path(__file__).with_name("coffee.jpg")
+PHOTO = Path(__file__).with_name("cat.jpg")
 PROMPT = "Describe this image in detail."
 MAX_NEW_TOKENS = 160
 
