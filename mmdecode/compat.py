@@ -53,6 +53,8 @@ def is_callers_cache(cache: Any) -> bool:
 
 def are_default_positions(model: Any, ids: Tensor, arguments: Mapping[str, Any], positions: Tensor) -> bool:
     """Whether `generate` would have made these itself. A custom loop is not told whose they are."""
+    if not hasattr(model, "_prepare_position_ids_for_generation"):  # the first releases hand on only the caller's
+        return False
     default = model._prepare_position_ids_for_generation(ids, {"attention_mask": arguments.get("attention_mask")})
     alike = (default.ndim, default.shape[-1]) == (positions.ndim, positions.shape[-1])
     return alike and bool((default.to(positions.device) == positions).all())

@@ -49,6 +49,7 @@ class Budgeted(Dropper):
 class BeforeDecoder(Budgeted):
     """Blind to the text, so all questions about an image still share its prefill."""
 
+    before_decoder = True
     per_tile: ClassVar[bool] = False  # whether each tile gets an equal part of its image's budget
     keep: float
     renumber: bool

@@ -1,6 +1,7 @@
 """What is particular to each family. `engine/test_promises.py` compares all of them with stock, from tensors."""
 
 import json
+from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -9,11 +10,17 @@ from PIL import Image
 
 import mmdecode as mm
 from mmdecode.adapters import adapt
+from mmdecode.adapters.text import TextAdapter
 from mmdecode.api.messages import conversation
 from mmdecode.core.encoder_cache import EncoderCache
-from tests.support import slow, tiny
+from tests.support import families, slow, tiny
+from tests.support.drafters import Oracle
+from tests.support.plugins import Steer
 
 EVERY = pytest.mark.parametrize("name", sorted(tiny.EVERY_BUILDER))
+# One of each decoder or layout that the tests of the engine and of the methods leave out.
+FURTHER = ["qwen3_vl_moe", "granite_vision", "granite4_vision", "pixtral", "ministral3", "glm4v", "glm4v_moe"]
+NEVER_ENDS = {"max_new_tokens": 6, "eos_token_id": None, "seed": 0}
 
 
 def prompt(adapter, images, text="Hm?", max_side=None):
@@ -147,3 +154,93 @@ def test_a_batch_run_equals_single_questions(name, tmp_path):
     lines = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     for line, text in zip(lines, ("What?", "Where is it?"), strict=True):
         assert line["answer"] == tiny.vlm(name).ask(tmp_path / "a.png", text, max_new_tokens=6).text
+
+
+@pytest.mark.parametrize("name", FURTHER)
+def test_an_intervention_under_draft_trees_equals_a_hook_on_stock(name):
+    (model, processor), question = tiny.shared(name), tiny.QUESTIONS[2]
+    batch, layer = tiny.inputs(processor, [question]), tiny.vlm(name).adapter.decoder.layers[1]
+    with layer.register_forward_hook(lambda _, __, hidden: Steer().edit_hidden(hidden, None)):
+        expected = slow.greedy(lambda tokens: slow.logits(model, batch, tokens), 6)
+    answer = tiny.vlm(name).ask(*question, methods=[Steer(), Oracle({0: expected})], **NEVER_ENDS)
+    assert answer.tokens == expected != tiny.vlm(name).ask(*question, **NEVER_ENDS).tokens
+    assert answer.stats.passes < 6
+
+
+@pytest.mark.parametrize("name", FURTHER)
+def test_dropped_and_cached_prompts_equal_the_models_own_pass(name):
+    questions = [(tiny.QUESTIONS[2][0], text) for text in ("What is this?", "What is that?")]
+    options = {"methods": "pooldrop", **NEVER_ENDS}
+    ours = tiny.vlm(name).ask_many(questions, **options)
+    own = [tiny.vlm(name).ask(*question, runtime="generic", **options) for question in questions]
+    assert [answer.tokens for answer in ours] == [answer.tokens for answer in own]
+    assert ours[0].stats.runtime != "generic"
+
+
+@dataclass(frozen=True, eq=False)
+class Reader(mm.Guide):
+    seen: list = field(default_factory=list)
+
+    def taps(self, depth):
+        return [0, 2]
+
+    def guide(self, scores, evidence):
+        self.seen.append((evidence.lens([0], norm=False)[0, 0], evidence.lens([2])[0, 0]))
+        return scores
+
+
+@pytest.mark.parametrize("runtime", ["portable", "generic"])
+@pytest.mark.parametrize("name", ["granite_vision", "granite4_vision"])
+@torch.no_grad()
+def test_granites_early_layers_are_read_with_its_multipliers(name, runtime):
+    (model, processor), reader = tiny.shared(name), Reader()
+    answer = tiny.vlm(name).ask(*tiny.QUESTIONS[0], methods=reader, runtime=runtime, max_new_tokens=2)
+    states = slow.forward(model, tiny.inputs(processor), answer.tokens[:1], output_hidden_states=True).hidden_states
+    read = torch.stack([states[0][0, -2:], model.model.language_model.norm(states[2][0, -2:])], 1)
+    ours = torch.stack([torch.stack(step) for step in reader.seen])
+    torch.testing.assert_close(ours, model.lm_head(read) / families.GRANITE["logits_scaling"], atol=3e-4, rtol=1e-4)
+
+
+def test_a_granite_text_model_drafts_with_its_multipliers():
+    config = tf.GraniteConfig(**tiny.text_config(tokens := tiny.tokenizer(), **families.GRANITE))
+    model, ids = tiny.randomise(tf.GraniteForCausalLM(config), tokens), torch.tensor([9, 10, 11])
+    adapter, stock = TextAdapter(model), model(ids[None], output_hidden_states=True)
+    assert torch.equal(adapter.embed(ids, ids), stock.hidden_states[0][0])
+    torch.testing.assert_close(adapter.runtime().head(stock.hidden_states[-1][0]), stock.logits[0])
+
+
+def test_ministral_is_told_positions_that_bfloat16_cannot_hold():
+    model, processor = tiny.build("ministral3")
+    runtime, positions = adapt(model.bfloat16(), processor).runtime(), torch.tensor([0, 257, 16_383, 262_143])
+    table = runtime.rotary(0, torch.zeros(1, 64, dtype=torch.bfloat16), positions[:, None])
+    assert torch.equal(runtime._placement(0, table)["position_ids"][0], positions)
+
+
+@pytest.mark.parametrize("name", ["pixtral", "mistral3"])
+def test_pixtrals_break_tokens_belong_to_the_image_and_are_never_dropped(name):
+    adapter = tiny.vlm(name).adapter
+    asked = prompt(adapter, [tiny.picture(0, (32, 32)), tiny.picture(1, (48, 16))])
+    spelt = [adapter.processor.tokenizer.decode(asked.ids[span]) for span in adapter.spans(asked)]
+    assert spelt == ["[IMG][IMG][IMG_BREAK][IMG][IMG][IMG_END]", "[IMG][IMG][IMG][IMG_END]"]
+    layout = adapter.prefix(asked).layout
+    assert layout.ids[layout.visual].tolist() == [adapter.image_token] * 7
+
+
+@torch.no_grad()
+def test_fastvlm_is_inspected_at_its_last_attention():
+    model, processor = tiny.build("fast_vlm")
+    adapter, weights = adapt(model, processor), []
+    (visual,) = prompt(adapter, tiny.picture(0)).images
+    seen = adapter.inspect(visual, [adapter.feature_layer])
+    attention = adapter.encoder.timm_model.stages[-1].blocks[-1].token_mixer
+    attention.fused_attn = False
+    attention.attn_drop.register_forward_hook(lambda _, __, output: weights.append(output))
+    torch.testing.assert_close(seen.features.embeds, adapter.encode(visual).embeds, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(seen.layers[-1].attention(False), weights[0].mean((1, 2)), atol=1e-4, rtol=1e-3)
+
+
+def test_fastvlm_without_attention_is_refused_by_name():
+    model, processor = tiny.build("fast_vlm")
+    model.model.vision_tower.timm_model.stages[-1].blocks[-1].token_mixer = torch.nn.Identity()
+    with pytest.raises(mm.MMDecodeError, match="VisionZip reads the vision encoder's attention"):
+        mm.wrap(model, processor).ask(tiny.picture(0), methods="visionzip")

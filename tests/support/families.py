@@ -37,7 +37,7 @@ def qwen3_5_moe():
 GRANITE = {
     "embedding_multiplier": 12.0,
     "residual_multiplier": 0.22,
-    "attention_multiplier": 0.125,
+    "attention_multiplier": 0.6,
     "logits_scaling": 8.0,
 }
 
