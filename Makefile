@@ -65,9 +65,10 @@ $(COMPAT)/%/.ready: pyproject.toml
 OVERLAID := PYTHONPATH="$(CURDIR)/$(OVERLAY)" $(BIN)/python
 
 # For CI: transformers 5.17 laid over the main environment, which spares a second torch.
+# pytest's plugins stay off, since the hidden huggingface_hub names one that the older one lacks.
 compat-transformers: $(OVERLAY)/.ready
 	$(OVERLAID) -c 'from transformers import __version__ as found; assert found.startswith("5.17."), found'
-	OMP_NUM_THREADS=1 $(OVERLAID) $(PARITY)
+	OMP_NUM_THREADS=1 $(OVERLAID) $(PARITY) --disable-plugin-autoload
 
 $(OVERLAY)/.ready: $(VENV)/.ready
 	rm -rf $(@D)
