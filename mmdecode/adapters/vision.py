@@ -157,6 +157,10 @@ class VisionAdapter(Inspectable):
             )
         return str(self.processor.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
 
+    def group_images(self, images: Sequence[Sequence[Image.Image]]) -> list[Any]:
+        """Each prompt's images, as the processor takes them."""
+        return [list(own) for own in images]
+
     def pieces(self, visual: Visual) -> list[Visual]:
         """The parts of an image that are best encoded, and remembered, one at a time."""
         return [visual]
@@ -310,7 +314,7 @@ class VisionAdapter(Inspectable):
             texts, bos = [self.render(messages) for messages in chats], self.processor.tokenizer.bos_token
             return self.processor(
                 text=texts,
-                images=[list(own) for own in images] if any(images) else None,
+                images=self.group_images(images) if any(images) else None,
                 add_special_tokens=not (bos and texts[0].startswith(bos)),
                 return_tensors="pt",
                 **({"padding": True, "padding_side": "left"} if len(texts) > 1 else {}),

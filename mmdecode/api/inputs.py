@@ -23,7 +23,7 @@ from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS
 from mmdecode.dropping.picture import draw_kept
 from mmdecode.engine.methods import check_methods
 from mmdecode.engine.tasks import check_length
-from mmdecode.errors import MMDecodeError, require
+from mmdecode.errors import MMDecodeError, UnsupportedError, require
 
 
 def check_max_side(max_side: object) -> None:
@@ -50,6 +50,8 @@ class InputProcessor:
         **options: Any,
     ) -> None:
         check_max_side(max_side)
+        if show_kept and not adapter.embeds_prompts:
+            raise UnsupportedError("show_kept needs an adapter that knows each token's place, and this model has none.")
         self.adapter = adapter
         self.methods = resolve(methods)
         self.several = several

@@ -1,8 +1,10 @@
 """The checks of a vision-language model and its adapter."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, replace
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,8 +15,9 @@ from mmdecode.api import VLM, generate, specs
 from mmdecode.api.drafting import takes_drafter
 from mmdecode.api.messages import conversation
 from mmdecode.checking.measure import Contender, Stopwatch
-from mmdecode.checking.report import expect
+from mmdecode.checking.report import Mismatch, expect
 from mmdecode.core.method import Drafter, Guide, Method
+from mmdecode.errors import UnsupportedError
 from mmdecode.hallucination import CLIPGuided
 from mmdecode.speculative import NGram
 
@@ -44,6 +47,7 @@ class Answering:
         chats = [conversation(list(images), text, None)[0] for images, text in questions]
         fitted = [[self.adapter.fit(image, self.max_side) for image in images] for images, _ in questions]
         batch = self.adapter.process(chats, [[image for image, _ in own] for own in fitted], **fitted[0][0][1])
+        batch.pop("labels", None)  # PaliGemma's processor makes them for training
         return batch.to(self.adapter.device, dtype=self.vlm.model.dtype)
 
     @cached_property
@@ -51,9 +55,10 @@ class Answering:
         return self.inputs(([self.image], _PROMPT))
 
     @cached_property
-    def batch(self) -> Any:
-        several = [self.other, self.image] if self.adapter.most_images > 1 else [self.image]
-        return self.inputs(([self.other], "What is this?"), (several, "What are the colours, and how do they differ?"))
+    def questions(self) -> list[tuple[Sequence[Image], str]]:
+        takes_several = self.adapter.embeds_prompts and self.adapter.most_images > 1
+        several = [self.other, self.image] if takes_several else [self.image]
+        return [([self.other], "What is this?"), (several, "What are the colours, and how do they differ?")]
 
     def ours(self, inputs: Any, methods: Sequence[Method] = (), **options: Any) -> Any:
         given = {**self.common, **self.options, "seed": 0, "return_dict_in_generate": True, **options}
@@ -92,12 +97,31 @@ class Answering:
         total = len(first) * len(scores)
         return f"{equal} of {total} tokens equal" + ("" if equal == total else "; the rest follow a near-tie")
 
-    def against_stock(self, inputs: Callable[[], Any]) -> str:
-        stock = self.vlm.model.generate(**inputs(), **self.common, return_dict_in_generate=True, output_scores=True)
-        ours = self.ours(inputs(), output_scores=True)
+    def _stock(self, inputs: Any) -> Any:
+        return self.vlm.model.generate(**inputs, **self.common, return_dict_in_generate=True, output_scores=True)
+
+    def _compared(self, stock: Any, ours: Any) -> str:
         distance = float((ours.scores[0] - stock.scores[0]).nan_to_num(0).abs().max())
         expect(distance <= self._tolerance(stock.scores[0]), f"the first logits differ by up to {distance:.3g}")
         return f"{self._agreement(stock, ours, stock.scores)}; first logits within {distance:.1g}"
+
+    def alone(self) -> str:
+        return self._compared(self._stock(self.single), self.ours(self.single, output_scores=True))
+
+    def in_a_batch(self) -> str:
+        """Padding changes some models' own results. A request must then give what stock gives for it alone."""
+        try:
+            batch = self.inputs(*self.questions)
+        except ValueError as error:
+            raise UnsupportedError(f"The processor makes no batch of unequal images: {error}") from error
+        ours = self.ours(batch, output_scores=True)
+        with suppress(Mismatch):
+            return self._compared(self._stock(batch), ours)
+        for row, question in enumerate(self.questions):
+            scores = [own[row : row + 1] for own in ours.scores]
+            own = SimpleNamespace(sequences=ours.sequences[row : row + 1], scores=scores)
+            self._compared(self._stock(self.inputs(question)), own)
+        return "each row equals stock's answer to it alone, which stock's own batch does not"
 
     def drafting(self, methods: Sequence[Method], drafters: Sequence[Method] = ()) -> str:
         """By default with a table that has seen this very answer, so that long drafts are accepted."""
@@ -114,6 +138,16 @@ class Answering:
 
     def together(self, methods: Sequence[Method]) -> str:
         """`drafting`, with their own drafters if they have any; or a plain run, if their search takes none."""
+        try:
+            return self._together(methods)
+        except UnsupportedError:
+            if self.adapter.embeds_prompts:
+                raise
+        # With no adapter, only a question has the raw image that some methods need.
+        options = {"max_side": self.max_side, "max_new_tokens": self.common["max_new_tokens"], **self.options}
+        return f"{len(self.vlm.ask(self.image, _PROMPT, methods=methods, seed=0, **options).tokens)} tokens, by ask"
+
+    def _together(self, methods: Sequence[Method]) -> str:
         drafters = [method for method in methods if isinstance(method, Drafter) and not isinstance(method, Guide)]
         if not drafters and not takes_drafter(methods):
             return f"{self.ours(self.single, methods).stats[0].new_tokens} tokens"
@@ -123,6 +157,8 @@ class Answering:
     def picture(self) -> str:
         """What methods rely on: pixels that can be read and replaced, and tokens that know their place."""
         adapter = self.adapter
+        if not adapter.embeds_prompts:
+            raise UnsupportedError("This model has no adapter, so no method takes its images apart.")
         (visual,) = adapter.chat(*conversation(self.image, _PROMPT, None), self.max_side).images
         visual = replace(visual, source=None)
         canvas = adapter.canvas(visual)

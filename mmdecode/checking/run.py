@@ -11,8 +11,9 @@ import transformers
 from PIL import Image, ImageDraw
 from tqdm import tqdm
 
-from mmdecode.api import VLM, Painter, load, specs
+from mmdecode.api import VLM, Engine, Feature, Painter, load, specs
 from mmdecode.checking.answering import Answering, every_method
+from mmdecode.checking.device import arithmetic
 from mmdecode.checking.drawing import Drawing
 from mmdecode.checking.measure import Contender, race
 from mmdecode.checking.report import Report
@@ -21,6 +22,7 @@ from mmdecode.core.results import Stats
 from mmdecode.defaults import DEFAULT_MODEL
 from mmdecode.errors import require
 from mmdecode.hallucination import VCD
+from mmdecode.runner.stack import home
 from mmdecode.speculative import NGram
 from mmdecode.utils.images import ImageLike, open_image
 from mmdecode.version import __version__
@@ -60,9 +62,11 @@ def check(
         steps += _answering(report, answering, chosen, all_methods, speed)
     if isinstance(subject, Painter):
         steps += _drawing(report, Drawing(subject, compile=compile), speed)
+    module = subject.model if isinstance(subject, VLM) else subject.generator.model
+    steps.append(("The device's integer arithmetic", partial(arithmetic, home(module)), False))
     for step in tqdm(steps, "Checking", unit="check", leave=False, disable=None):
         report.attempt(*step)
-    report.setting = _setting(subject.model if isinstance(subject, VLM) else subject.generator.model) | report.setting
+    report.setting = _setting(module) | report.setting
     return report
 
 
@@ -72,19 +76,21 @@ def _answering(report: Report, own: Answering, chosen: list[Method], all_methods
         report.setting["runtime"] = stats.runtime
         return f"{stats.prompt_tokens} prompt tokens, {stats.new_tokens} new ones"
 
+    offered = Engine(own.adapter).runner.supports
+    drafts, has_adapter = Feature.DRAFTS in offered, own.adapter.embeds_prompts
     contenders: dict[str, Callable[[], list[Method]] | None] = {
         "stock generate": None,
         "no method": list,
-        "ngram, cold": lambda: [NGram()],
+        **({"ngram, cold": lambda: [NGram()]} if drafts else {}),
         "vcd": lambda: [VCD()],
     }
     steps: list[Step] = [
         ("It runs", runs, False),
-        ("Equals stock generate", partial(own.against_stock, lambda: own.single), False),
-        ("The same in a left-padded batch", partial(own.against_stock, lambda: own.batch), False),
-        ("Drafting changes nothing", partial(own.drafting, []), False),
-        ("The same under VCD", partial(own.drafting, [VCD()]), False),
-        ("Pixels and boxes", own.picture, False),
+        ("Equals stock generate", own.alone, False),
+        ("The same in a left-padded batch", own.in_a_batch, not has_adapter),
+        ("Drafting changes nothing", partial(own.drafting, []), not drafts),
+        ("The same under VCD", partial(own.drafting, [VCD()]), not drafts),
+        ("Pixels and boxes", own.picture, not has_adapter),
     ]
     if chosen:
         name = "+".join(method.name for method in chosen)

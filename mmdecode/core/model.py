@@ -172,6 +172,11 @@ class OwnForward(Adapter):
     def generator(self) -> Any:
         """The module that has the language head."""
 
+    @property
+    def head(self) -> Any:
+        """The language head; `None` if the model hides it."""
+        return self.generator.get_output_embeddings()
+
     @abstractmethod
     def empty_past(self) -> Past: ...
 

@@ -45,6 +45,7 @@ class VisionZip(Budgeted):
     contextual: int | None = None
 
     natives = ("dominant", "contextual")
+    before_decoder = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

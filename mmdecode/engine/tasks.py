@@ -7,13 +7,13 @@ from collections.abc import Callable, Hashable, Sequence
 from mmdecode.core.method import WithSideRequests
 from mmdecode.core.model import Adapter
 from mmdecode.core.outputs import RequestOutput
-from mmdecode.core.prompt import Prompt
+from mmdecode.core.prompt import EmbeddedPrompt, Prompt
 from mmdecode.core.request import Request
 from mmdecode.core.state import Segment
 from mmdecode.engine.executor import Executor
 from mmdecode.engine.hooks import branches_of, edits_for, result_of
 from mmdecode.engine.state import Branch, SequenceGroup, Status
-from mmdecode.errors import MMDecodeError, require
+from mmdecode.errors import MMDecodeError, UnsupportedError, require
 
 MAX_DEPTH = 4  # of side requests within side requests
 
@@ -38,6 +38,11 @@ def prepare(group: SequenceGroup, executor: Executor) -> WithSideRequests[None]:
     row.prefills = [Segment(row, row.prompt, executor.runner)]
     for guide in methods.guides:
         sources = yield from branches_of(guide.branches(row))
+        if any(isinstance(source, EmbeddedPrompt) and source.inputs is not None for source in sources):
+            raise UnsupportedError(
+                f"{guide.name} builds a branch from embeddings, and a model with no adapter makes its own. "
+                "Branches that are prompts work, as those of VCD, RITUAL, ICD and M3ID are."
+            )
         row.branches.append(range(len(row.prefills), len(row.prefills) + len(sources)))
         row.prefills += [Segment(row, source, executor.runner) for source in sources]
     group.branches = [

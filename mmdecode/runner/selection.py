@@ -56,7 +56,7 @@ def _outer_modules(adapter: OwnForward) -> set[nn.Module]:
 
 
 def _changed(adapter: OwnForward) -> bool:
-    outer, head = _outer_modules(adapter), adapter.generator.get_output_embeddings()
+    outer, head = _outer_modules(adapter), adapter.head
     return (
         compat.global_hooks()
         or changes.patched_attention_operator()

@@ -59,7 +59,8 @@ class Stepper:
         joinable = {past: self.groups and can_join(past) for past in {feed.row.past for feed in feeds}}
         for feed in feeds:
             past = feed.row.past
-            groups[(len(feed.tokens), *sorted(past.columns)) if joinable[past] else feed].append(feed)
+            axes = frozenset((name, values.shape[:-2]) for name, values in past.columns.items())
+            groups[(len(feed.tokens), axes) if joinable[past] else feed].append(feed)
         uses = [feed.row.past for feed in feeds]
         results: dict[Feed, Fed] = {}
         for group in groups.values():

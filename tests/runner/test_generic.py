@@ -152,7 +152,7 @@ class Doubling(mm.Intervention):
         return 2 * hidden
 
 
-@pytest.mark.parametrize("method", [mm.NGram(), mm.FastV(), mm.OPERA(), Doubling()], ids=lambda method: method.name)
+@pytest.mark.parametrize("method", [mm.FastV(), mm.OPERA(), Doubling()], ids=lambda method: method.name)
 def test_what_needs_the_layers_is_refused_by_name(method):
     with pytest.raises(UnsupportedError, match=f"{method.name} needs a runner .* generic"):
         tiny.vlm("llava").ask(tiny.picture(0), methods=method, runtime="generic")

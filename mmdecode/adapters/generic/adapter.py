@@ -17,16 +17,9 @@ from transformers import GenerationMixin
 from mmdecode import compat
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.generic import stepping
-from mmdecode.adapters.generic.inputs import (
-    PIXELS,
-    is_per_token,
-    parameters,
-    realigned,
-    refuse_other_media,
-    runs,
-    split_images,
-)
-from mmdecode.adapters.generic.visual import Images, image_inputs
+from mmdecode.adapters.generic.batches import split_images
+from mmdecode.adapters.generic.inputs import PIXELS, is_per_token, parameters, realigned, refuse_other_media, runs
+from mmdecode.adapters.generic.visual import Images, image_inputs, is_one_picture
 from mmdecode.adapters.vision import Messages, VisionAdapter, plain_text, unpadded
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.model import Runtime
@@ -40,7 +33,9 @@ from mmdecode.runner.stack import home
 _PLACEHOLDER = re.compile(r"(image|image_patch|image_placeholder|media_placeholder)(_token)?_(id|index)")
 _DELIMITER = re.compile(r"(\w*(image|vision|patch)\w*|[be]oi)_token_(id|index)")
 _DELIMITER_TEXT = re.compile(r"ima?ge?|vision|media|patch|tile|slice|row_\d|^<?\|?[be]oi", re.IGNORECASE)
+_PLACES = "image_embeds_position_mask"  # Kosmos fills its images' places with ordinary ids
 _LONGEST_GAP = 8  # tokens without a letter between two parts of an image, such as line breaks and numbers
+_ADDS_MARKERS = frozenset({"blip-2", "fuyu", "kosmos-2", "kosmos-2.5"})  # their processors put them before the text
 _NOT_INPUTS = frozenset({"input_ids", "attention_mask", "position_ids", "inputs_embeds", "labels", "use_cache"})
 _NOT_INPUTS |= {"logits_to_keep", "output_attentions", "output_hidden_states", "return_dict", "mm_encoder_outputs"}
 _NOT_INPUTS |= {"cache_position", "is_first_iteration", "next_sequence_length", *compat.CACHE_KEYWORDS}
@@ -52,12 +47,12 @@ class GenericAdapter(VisionAdapter):
     def __init__(self, model: Any, processor: Any = None) -> None:
         self.model = model
         config = model.config.get_text_config(decoder=True)
-        table, head = self.generator.get_input_embeddings(), self.generator.get_output_embeddings()
-        self.device = home(table)
+        self.device = home(self.generator.get_input_embeddings())
         self.depth = config.num_hidden_layers
-        self.vocabulary = min(config.vocab_size, getattr(head, "out_features", config.vocab_size))
+        self.vocabulary = min(config.vocab_size, getattr(self.head, "out_features", config.vocab_size))
         self.context = getattr(config, "max_position_embeddings", None)
         self.placeholders = self._configured(_PLACEHOLDER)
+        self._marks = self.placeholders | self._configured(_DELIMITER)
         self.image_token = min(self.placeholders, default=-1)
         if processor is not None:
             self.processor = processor
@@ -83,6 +78,12 @@ class GenericAdapter(VisionAdapter):
         return getattr(inner, "model", inner)
 
     @property
+    def head(self) -> Any:
+        """It may belong to a language model inside."""
+        holders = (own for own in (self.generator, *self.generator.children()) if hasattr(own, "get_output_embeddings"))
+        return next((head for own in holders if (head := own.get_output_embeddings()) is not None), None)
+
+    @property
     def input_names(self) -> tuple[str, ...]:
         return tuple(sorted(parameters(type(self.model)) - _NOT_INPUTS))
 
@@ -103,11 +104,11 @@ class GenericAdapter(VisionAdapter):
 
     def _per_token(self, prompt: Prompt) -> dict[str, Tensor]:
         """Token types and the like, for the prompt as it is now. Those that point at images go with the images."""
-        before, marked = prompt.extras.get("ids", prompt.ids), prompt.extras.get("marked", ())
+        before = prompt.extras.get("ids", prompt.ids)
         given: Mapping[str, Tensor] = prompt.extras.get("per_token", {})
         kept = {name: values for name, values in given.items() if prompt.images or name.endswith("token_type_ids")}
         if before != prompt.ids:
-            kept = {name: realigned(values, before, prompt.ids, marked) for name, values in kept.items()}
+            kept = {name: realigned(values, before, prompt.ids, self._marks) for name, values in kept.items()}
         return {name: values[None] for name, values in kept.items()}
 
     def empty_past(self) -> Past:
@@ -117,12 +118,23 @@ class GenericAdapter(VisionAdapter):
         if piece.inputs is None:
             self._refuse("A branch that is built from embeddings")
         inputs = {name: own.to(self.device) if isinstance(own, Tensor) else own for name, own in piece.inputs.items()}
-        # A model that wraps its language model's `generate` insists on an image.
-        model = self.model if any(map(PIXELS.fullmatch, inputs)) else self.generator
-        output = stepping.first_pass(model, inputs, past, hidden_states)
+        if any(map(PIXELS.fullmatch, inputs)):
+            output = stepping.first_pass(self.model, inputs, past, hidden_states)
+        else:
+            output = self._without_images(inputs, past, hidden_states)
         # Llama 4 scales its queries by their place in the cache, which padding would move.
         past.rigid |= bool(getattr(self.decoder.config, "attn_temperature_tuning", False))
         return output
+
+    def _without_images(self, inputs: Mapping[str, Any], past: Past, hidden_states: bool) -> Any:
+        """A model that wraps its language model's `generate` insists on an image, so the inner one is called."""
+        try:
+            return stepping.first_pass(self.generator, inputs, past, hidden_states)
+        except ValueError as error:
+            raise UnsupportedError(
+                f"{type(self.model).__name__} cannot run without an image, as M3ID or a question without one would "
+                f"have it: {error} VCD, RITUAL and ICD keep the image."
+            ) from error
 
     def extend(self, tokens: Tensor, positions: Tensor, past: Past, hidden_states: bool) -> Any:
         return stepping.next_pass(self.generator, tokens, past, hidden_states)
@@ -136,26 +148,21 @@ class GenericAdapter(VisionAdapter):
         rows = unpadded(ids, mask)
         shown = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
         per_token = {name: given.pop(name) for name in [*given] if is_per_token(name, given[name], ids)}
+        if _PLACES in per_token and per_token[_PLACES].to(shown.device)[~shown].any():
+            raise UnsupportedError(f"{_PLACES} puts an image on padding. Give one row at a time, or use ask_many.")
 
         tokens = [sum(token in self.placeholders for token in row) for row in rows]
         # Between two images, or only between two parts of one, may stand a delimiter.
-        marks = (self.placeholders, self.placeholders | self._configured(_DELIMITER))
-        places = [[len(runs([token in own for token in row])) for row in rows] for own in marks]
+        marks = (self.placeholders, self._marks)
+        guesses = [[len(runs([token in own for token in row])) for row in rows] for own in marks]
         prompts = []
-        for number, (row, share) in enumerate(zip(rows, split_images(given, tokens, places), strict=True)):
+        for number, (row, share) in enumerate(zip(rows, split_images(given, tokens, guesses), strict=True)):
             own = {name: values[number][shown[number].to(values.device)] for name, values in per_token.items()}
             images = Images.of(share, tokens[number])
             require(images or not tokens[number], "The prompt has image placeholders, and no image came with it.")
-            extras = {"ids": tuple(row), "per_token": own, "marked": self._marked(row, own)}
+            extras = {"ids": tuple(row), "per_token": own}
             prompts.append(Prompt(tuple(row), (images,) if images else (), extras))
         return prompts
-
-    def _marked(self, ids: Sequence[int], per_token: Mapping[str, Tensor]) -> list[bool]:
-        """Which tokens the model takes for an image's."""
-        if "image_embeds_position_mask" in per_token:
-            return (per_token["image_embeds_position_mask"] != 0).tolist()
-        marks = self.placeholders | self._configured(_DELIMITER)
-        return [token in marks for token in ids]
 
     @cached_property
     def markers(self) -> set[str]:
@@ -171,15 +178,24 @@ class GenericAdapter(VisionAdapter):
         if getattr(self.processor, "chat_template", None):
             return super().render(messages)
         images = sum(part["type"] == "image" for message in messages for part in message["content"])
-        adds_them = hasattr(self.processor, "num_query_tokens") or not self.placeholders
-        return ("" if adds_them else str(getattr(self.processor, "image_token", ""))) * images + plain_text(messages)
+        marker = "" if self.model.config.model_type in _ADDS_MARKERS else getattr(self.processor, "image_token", "")
+        return str(marker) * images + plain_text(messages)
+
+    def group_images(self, images: Sequence[Sequence[Image]]) -> list[Any]:
+        """Every processor takes one prompt's images as a flat list, and some take no other."""
+        return list(images[0]) if len(images) == 1 else super().group_images(images)
 
     def chat(self, messages: Messages, images: Sequence[Image], max_side: int | None = None) -> Prompt:
         self.check_text(messages)
         sources = tuple(self.fit(image, max_side)[0] for image in images)
         inputs = self.process([messages], [sources]).to(dtype=self.model.dtype)
         (prompt,) = self.split(inputs["input_ids"], inputs.get("attention_mask"), inputs)
-        require(prompt.images or not sources, "This model's processor made no pixels of the image.")
+        takes_places = self.placeholders or hasattr(self.model.config, "video_token_id")
+        if sources and not (prompt.images and (prompt.images[0].tokens or not takes_places)):
+            raise UnsupportedError(
+                f"The processor of {type(self.model).__name__} puts no image into a question. "
+                "Prepare the inputs as its model card shows, and call mm.generate."
+            )
         source = sources[0] if len(sources) == 1 else None
         return replace(prompt, images=tuple(replace(own, source=source, sources=sources) for own in prompt.images))
 
@@ -195,8 +211,10 @@ class GenericAdapter(VisionAdapter):
 
     def spans(self, prompt: Prompt) -> list[slice]:
         """Of each image, or of several that follow each other. One that has no tokens stands before the text."""
-        marked = self._marked(prompt.ids, {name: own[0] for name, own in self._per_token(prompt).items()})
-        parts = runs([own or token in self._delimiters for own, token in zip(marked, prompt.ids, strict=True)])
+        marked = torch.isin(torch.tensor(prompt.ids), torch.tensor([*self._marks, *self._delimiters]))
+        if (places := self._per_token(prompt).get(_PLACES)) is not None:
+            marked |= places[0].cpu() != 0
+        parts = runs(marked.tolist())
         spans = parts[:1] or [slice(0, 0)]
         for earlier, part in pairwise(parts):
             gap = prompt.ids[earlier.stop : part.start]
@@ -215,15 +233,13 @@ class GenericAdapter(VisionAdapter):
 
     def canvas(self, visual: Visual) -> Tensor:
         """Only where the pixels are plainly one picture."""
-        pixels = visual.pixels
-        tensors = [value for value in visual.extras.values() if isinstance(value, Tensor)]
-        if len(tensors) > 1 or pixels.ndim < 3 or pixels.shape[-3] != 3 or pixels.shape[:-3].numel() != 1:
+        if not is_one_picture(visual):
             raise UnsupportedError(
                 f"This method needs the picture itself. {type(self.model).__name__} has no adapter that could put it "
                 "together from tiles, patches or several images. RITUAL and CLIP-guided decoding work through "
                 "vlm.ask, which has the raw image; VCD, ICD, M3ID, DeCo and DoLa work here too."
             )
-        return pixels.reshape(pixels.shape[-3:])
+        return visual.pixels.reshape(visual.pixels.shape[-3:])
 
     def with_canvas(self, visual: Visual, canvas: Tensor) -> Visual:
         return replace(visual, pixels=canvas.reshape(visual.pixels.shape), source=None)

@@ -17,7 +17,7 @@ _MODULE, _OUTPUT = "<module>", "<output>"
 
 
 def stateless(model: Any) -> Any:
-    """The model, or a twin that remembers a prompt in its place, so that requests and threads do not disturb another."""
+    """The model, or a twin that remembers a prompt in its place, so that no request disturbs another."""
     children = compat.named_children(model)
     twins = {name: _forgetful(child) for name, child in children.items() if hasattr(child, _REMEMBERED)}
     return _forgetful(model, {**children, **twins}) if twins or hasattr(model, _REMEMBERED) else model
@@ -37,7 +37,8 @@ def first_pass(model: Any, inputs: Mapping[str, Any], past: Past, hidden_states:
     arguments.pop("inputs_embeds", None)
     changing = compat.changing_arguments(module, arguments, output)
     # A model that is given no positions counts them itself, perhaps with the padding.
-    past.rigid = arguments.get("position_ids") is None or bool(changing - {*_COLUMNS, _MASK})
+    positions = module.prepare_inputs_for_generation(ids, **arguments).get("position_ids")
+    past.rigid = positions is None or arguments.get("position_ids") is None or bool(changing - {*_COLUMNS, _MASK})
     if arguments.get(_MASK) is not None:
         arguments[_MASK] = True  # it is made anew for each pass
     past.options = {name: value for name, value in arguments.items() if isinstance(value, int | float | str | None)}

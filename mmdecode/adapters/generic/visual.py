@@ -50,3 +50,15 @@ def image_inputs(visual: Visual) -> dict[str, Any]:
         indices = inputs[name][..., : _INDEX_COLUMNS.get(name, 0)]
         inputs[name] = torch.cat([indices, now], -1) if indices.numel() else now
     return inputs
+
+
+def is_one_picture(visual: Visual) -> bool:
+    """Whether the pixels are plainly [3, height, width], with no tile, patch or padding."""
+    shape = visual.pixels.shape
+    others = {name: own for name, own in visual.extras.items() if isinstance(own, Tensor) and own.shape != shape}
+
+    def shows_all(name: str, value: Tensor) -> bool:
+        return value.tolist() == [[*shape[-2:]]] if name == "image_sizes" else "mask" in name and bool(value.all())
+
+    is_picture = len(shape) >= 3 and shape[-3] == 3 and shape[:-3].numel() == 1
+    return is_picture and all(shows_all(*item) for item in others.items())

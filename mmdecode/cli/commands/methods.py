@@ -51,4 +51,5 @@ def command(
         print(textwrap.indent(printable(f"{text}\nSettings: {settings or 'none'}\n"), "    "))
     if not name:
         print(f"Text methods run on: {', '.join(sorted(families()))}.")
+        print("Guides, drafters and beam search also run on other decoder-only vision-language models.")
         print(f"Image methods run on: {', '.join(sorted(PRETRAINED))}, LlamaGen. Continuous-token ones run on MAR.")
