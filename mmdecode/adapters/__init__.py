@@ -70,4 +70,9 @@ def adapt(model: Any, processor: Any = None) -> VisionAdapter:
     model_type = getattr(config, "model_type", type(model).__name__)
     if reason := refusal(type(model), config):
         raise unsupported(model_type, reason)
-    return families().get(model_type, GenericAdapter).variant(config)(model, processor)
+    try:
+        return family(model_type).variant(config)(model, processor)
+    except UnsupportedError:  # no adapter takes this type, or this make of it
+        if obstacle(type(model), config):
+            raise
+    return GenericAdapter(model, processor)

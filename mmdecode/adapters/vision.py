@@ -76,6 +76,8 @@ class VisionAdapter(Inspectable):
                 f"{type(model).__name__} has no language head. Load it with AutoModelForImageTextToText."
             )
         self.model = model
+        if not hasattr(self.decoder, "layers"):
+            raise UnsupportedError(f"The adapter {type(self).__name__} needs a decoder that has `layers`.")
         self.image_token: int = model.config.image_token_id
         self.placeholders = frozenset({self.image_token})
         self.device = home(self.decoder.get_input_embeddings())

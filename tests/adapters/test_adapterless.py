@@ -5,6 +5,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import transformers as tf
 from PIL import ImageOps
 
 import mmdecode as mm
+from mmdecode.adapters.generic import GenericAdapter
 from mmdecode.cli.commands import ask
 from mmdecode.errors import UnsupportedError
 from tests import zoo
@@ -72,7 +74,7 @@ def test_vcd_noises_every_pixel_tensor_and_needs_no_processor(kind, monkeypatch)
     )
 
 
-@pytest.mark.parametrize("kind", [*KINDS[1:], "granite_docling", "llama4", "minicpmv4_6"])
+@pytest.mark.parametrize("kind", [*KINDS[1:], "llama4", "minicpmv4_6"])
 def test_m3id_contrasts_with_the_question_alone(kind):
     own = specimen(kind)
     tokens, scores = guided(kind, mm.M3ID(rate=0.3, beta=0), processor=own.processor)
@@ -100,6 +102,28 @@ def test_ritual_prepares_the_transformed_images_anew(kind, question):
     flipped = logits_along(own.model, own.inputs([([*map(ImageOps.flip, images)], text)]), tokens)
     assert tokens == (plain + 3 * flipped).argmax(-1).tolist()
     assert not torch.allclose(plain, flipped, atol=1e-2)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "gemma3", "internvl", "llava_next"])
+def test_it_finds_the_images_where_the_familys_adapter_does(family):
+    own = tiny.vlm(family)
+    generic = mm.wrap(GenericAdapter(own.model, own.processor))
+    for methods in ("m3id:rate=0.5", "icd+deco", "ritual:transform=hflip"):
+        answers = [vlm.ask(*tiny.QUESTIONS[1], methods=methods, max_new_tokens=LENGTH) for vlm in (own, generic)]
+        assert answers[0].tokens == answers[1].tokens
+        assert answers[1].stats.runtime == "generic"
+
+
+@pytest.mark.parametrize(
+    ("family", "decoder"),
+    [("llava", {"model_type": "gptj", "rotary_dim": 8}), ("instructblip", {"model_type": "gpt2"})],
+    ids=["llava", "instructblip"],
+)
+def test_a_make_that_its_familys_adapter_does_not_take_runs_without_it(family, decoder):
+    model, processor = tiny.build(family, **decoder)
+    stock = model.generate(**tiny.inputs(processor), max_new_tokens=LENGTH)
+    answer = mm.wrap(model, processor).ask(IMAGES, TEXT, max_new_tokens=LENGTH)
+    assert answer.tokens == stock[0, -LENGTH:].tolist()
 
 
 class Lens(mm.Guide):
@@ -191,6 +215,7 @@ def test_what_needs_an_adapter_is_refused_by_name(method):
         wrapped("aya_vision").ask(IMAGES, TEXT, methods=method)
 
 
+@pytest.mark.filterwarnings("ignore:Using the model-agnostic")
 def test_other_refusals_say_what_would_work():
     own = specimen("aya_vision")
     with pytest.raises(UnsupportedError, match=r"picture itself.*vlm\.ask"):
@@ -213,6 +238,10 @@ def test_an_encoder_decoder_is_refused_before_its_weights_are_read(tmp_path):
         mm.load(tmp_path)
 
 
+def texts(path):
+    return [json.loads(line)["answer"] for line in Path(path).read_text().splitlines()]
+
+
 def test_the_commands(tmp_path, capsys):
     own, folder, photos = specimen("lfm2_vl"), tmp_path / "model", tmp_path / "photos"
     for part in (own.model, own.processor):
@@ -226,11 +255,13 @@ def test_the_commands(tmp_path, capsys):
     ask.command([str(photos / "0.png")], model=str(folder), max_new_tokens=4, as_json=True)
     assert json.loads(capsys.readouterr().out)["text"] == expected[0]
     mm.run(photos, tmp_path / "out.jsonl", model=str(folder), max_new_tokens=4, progress=False)
-    assert [json.loads(line)["answer"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == expected
+    assert texts(tmp_path / "out.jsonl") == expected
 
     rows = [{"image": str(photo), "text": "Is there a cat?", "label": "yes"} for photo in sorted(photos.iterdir())]
     compared = mm.compare("pope", rows, ["vcd"], tmp_path / "sets", model=vlm, max_new_tokens=4, progress=False)
-    assert {own["name"]: own["cost"]["changed"] > 0 for own in compared["sets"]}.items() >= {("vcd", True)}
+    (answers,) = [Path(own["answers"]) for own in compared["sets"] if own["name"] == "vcd"]
+    alone = mm.run(rows, tmp_path / "vcd.jsonl", model=vlm, methods="vcd", max_new_tokens=4, progress=False)
+    assert texts(answers) == texts(alone.output)
 
     report = mm.check(vlm, max_new_tokens=3, max_side=64, all_methods=True, speed=False)
     assert report.ok, str(report)

@@ -35,7 +35,8 @@ _DELIMITER = re.compile(r"(\w*(image|vision|patch)\w*|[be]oi)_token_(id|index)")
 _DELIMITER_TEXT = re.compile(r"ima?ge?|vision|media|patch|tile|slice|row_\d|^<?\|?[be]oi", re.IGNORECASE)
 _PLACES = "image_embeds_position_mask"  # Kosmos fills its images' places with ordinary ids
 _LONGEST_GAP = 8  # tokens without a letter between two parts of an image, such as line breaks and numbers
-_ADDS_MARKERS = frozenset({"blip-2", "fuyu", "kosmos-2", "kosmos-2.5"})  # their processors put them before the text
+# Their processors put the images' markers before the text themselves.
+_ADDS_MARKERS = frozenset({"blip-2", "instructblip", "fuyu", "kosmos-2", "kosmos-2.5"})
 _NOT_INPUTS = frozenset({"input_ids", "attention_mask", "position_ids", "inputs_embeds", "labels", "use_cache"})
 _NOT_INPUTS |= {"logits_to_keep", "output_attentions", "output_hidden_states", "return_dict", "mm_encoder_outputs"}
 _NOT_INPUTS |= {"cache_position", "is_first_iteration", "next_sequence_length", *compat.CACHE_KEYWORDS}
@@ -90,7 +91,7 @@ class GenericAdapter(VisionAdapter):
     # The engine's side.
 
     def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
-        raise NeedsOwnForward(f"mmdecode has no adapter for the type {self.model.config.model_type}")
+        raise NeedsOwnForward(f"mmdecode has no adapter for this {self.model.config.model_type} model")
 
     def prefix(self, prompt: Prompt, memory: EncoderCache | None = None) -> EmbeddedPrompt:
         ids = torch.tensor(prompt.ids)
@@ -254,6 +255,6 @@ class GenericAdapter(VisionAdapter):
 
     def _refuse(self, work: str) -> NoReturn:
         raise UnsupportedError(
-            f"{work} needs an adapter, and the type {self.model.config.model_type} has none. "
+            f"{work} needs an adapter, and this {self.model.config.model_type} model has none. "
             "VCD, RITUAL, ICD, M3ID, DeCo and DoLa work without one."
         )
