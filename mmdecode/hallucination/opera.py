@@ -87,7 +87,7 @@ class _Ballot(NamedTuple):
     nodes: list[list[int]]  # per beam and candidate
     locations: Tensor  # [beams, candidates]
 
-    def count(self, locations: list[list[int]]) -> tuple[Beams, Tensor, list[int]]:
+    def tally(self, locations: list[list[int]]) -> tuple[Beams, Tensor, list[int]]:
         """The arguments of `_Retrospection.review`, once the locations have been read."""
         # A beam with fewer candidates repeats its first, which must vote once.
         votes = [dict(zip(*pair, strict=True)).values() for pair in zip(self.nodes, locations, strict=True)]
@@ -150,7 +150,7 @@ class _Search(Script, BeamSearch):
                 listed = tokens.tolist()
             else:
                 listed, earlier = torch.stack([tokens, unread.locations]).tolist()
-                memory.review(*unread.count(earlier))
+                memory.review(*unread.tally(earlier))
             nodes = self._hang_candidates(row, listed)
             scores = yield
             rows, on_image = self._attention(row, scores, nodes)
@@ -158,7 +158,7 @@ class _Search(Script, BeamSearch):
             unread = _Ballot(self.beams(row), columns, nodes, locations)
             target = None
             if memory.may_go_back():
-                target = memory.review(*unread.count(locations.tolist()))
+                target = memory.review(*unread.tally(locations.tolist()))
                 unread = None
 
             if target is None:

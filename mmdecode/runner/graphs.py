@@ -53,7 +53,8 @@ def _rectangles(step: DecodeContext) -> list[tuple[range, Rectangle]]:
 
 def _key(step: DecodeContext, inputs: Sequence[Tensor], taps: Collection[int]) -> Hashable:
     stores = [(layers, own.first_layer, own.store.data_ptr(), own.store.shape) for layers, own in _rectangles(step)]
-    return (*stores, *((tensor.shape, tensor.dtype) for tensor in inputs), frozenset(taps))
+    shapes = [(tensor.shape, tensor.dtype) for tensor in inputs]
+    return tuple(stores), tuple(shapes), frozenset(taps)
 
 
 def _erase_new_entries(step: DecodeContext) -> None:
