@@ -155,7 +155,8 @@ class Pool:
 
     def answer(self, tasks: Iterable[Task]) -> Iterator[Outcome]:
         """Ray restarts a dead actor and repeats its chunk, whose records are then answered one by one."""
-        items, photo_of = [], {}
+        items = []
+        photo_of: dict[int, int] = {}
         for chunk in chunks(tasks, 2 * self.settings.batch_size):
             items.append({"tasks": pickle.dumps(chunk)})
             photo_of.update((task.number, task.group) for task in chunk)

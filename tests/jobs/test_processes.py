@@ -94,11 +94,13 @@ def test_accelerate_resumes_after_a_killed_worker(job, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"log", "out.jsonl", "out.jsonl.manifest.json"}
 
 
-def test_ray_outlives_a_killed_worker_and_stays_on_this_machine(job, tmp_path):
+def test_ray_outlives_a_slow_start_and_a_killed_worker_and_stays_on_this_machine(job, tmp_path):
     if not find_spec("ray"):
         unavailable("ray is not installed")
     (arguments, whole), output = job, tmp_path / "out.jsonl"
-    with started([*arguments, "--backend=ray", "--workers=2", "-o", output], tmp_path, RAY_ADDRESS="local") as process:
+    # By this limit of Ray's, every start is too slow.
+    variables = {"RAY_ADDRESS": "local", "RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S": "0.01"}
+    with started([*arguments, "--backend=ray", "--workers=2", "-o", output], tmp_path, **variables) as process:
         wait_for(lambda: count(output), process)
         family = {child: " ".join(child.cmdline()) for child in [process, *process.children(recursive=True)]}
         actors = [child for child, title in family.items() if title.startswith("ray::MapWorker")]
@@ -110,35 +112,3 @@ def test_ray_outlives_a_killed_worker_and_stays_on_this_machine(job, tmp_path):
     assert not any("dashboard.py" in title for title in family.values())
     for title, link in links:
         assert ipaddress.ip_address(link.laddr.ip.removeprefix("::ffff:")).is_loopback, (title, link)
-
-
-DEADLY_RUN = """
-import os, signal, sys
-import mmdecode as mm
-
-def die_on_long_prompts(ids, scores):
-    if ids.shape[-1] > 150:
-        os.kill(os.getpid(), signal.SIGKILL)
-    return scores
-
-questions, output, model = sys.argv[1:]
-mm.run(questions, output, model=model, backend="ray", logits_processor=[die_on_long_prompts], **{settings})
-"""
-
-
-def test_ray_waits_for_a_slow_start_and_gives_up_on_a_deadly_record(tiny_folder, tmp_path):
-    if not find_spec("ray"):
-        unavailable("ray is not installed")
-    questions, output = batch.questions(tmp_path, photos=6, each=1), tmp_path / "out.jsonl"
-    records = read(questions)
-    records[1]["text"] = "Is there a cat? " * 40
-    batch.write(questions, records)
-    whole = essence(mm.run(questions, tmp_path / "whole.jsonl", model=tiny_folder, progress=False, **SETTINGS))
-    arguments = ["-c", DEADLY_RUN.format(settings=SETTINGS), questions, output, tiny_folder]
-    impatient = {"RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S": "0.01"}  # by this measure every start is slow
-    with started(arguments, tmp_path, RAY_ADDRESS="local", **impatient) as process:
-        assert process.wait() == 0, process.log.read_text()
-    lines = essence(read(output))
-    record, seed, answer, error = lines.pop(1)
-    assert (record, seed) == whole.pop(1)[:2] and answer is None and "worker died on this record" in error
-    assert lines == whole

@@ -1,15 +1,19 @@
-"""When Ray tries again and when it stops, without starting it. `test_processes.py` has real deaths."""
+"""When Ray tries again and when it stops, without starting it. `test_processes.py` kills a real worker."""
 
 import pickle
 import sys
+from contextlib import closing, suppress
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
+import mmdecode as mm
 from mmdecode.jobs import ray_data
 from mmdecode.jobs.ledger import Ledger
+from mmdecode.jobs.plan import Plan
 from mmdecode.jobs.settings import Settings
+from tests.support import batch
 
 SLOW = Exception("The current node timed out during startup.")
 
@@ -18,7 +22,43 @@ SLOW = Exception("The current node timed out during startup.")
 def ray(monkeypatch):
     fake = mock.Mock(get=lambda result: result)
     monkeypatch.setitem(sys.modules, "ray", fake)
+    monkeypatch.setattr("torch.set_num_threads", mock.Mock())
     return fake
+
+
+def remote(ledger):
+    """As Ray hands an actor to another."""
+    methods = (name for name in vars(Ledger) if not name.startswith("_"))
+    return SimpleNamespace(**{name: SimpleNamespace(remote=getattr(ledger, name)) for name in methods})
+
+
+def die_on_long_prompts(ids, scores):
+    if ids.shape[-1] > 150:
+        raise SystemExit
+    return scores
+
+
+def test_only_the_records_that_kill_their_worker_are_given_up(ray, tiny_folder, tmp_path):
+    questions = batch.questions(tmp_path, photos=5, each=1)
+    records = batch.read(questions)
+    records[1]["text"] = records[3]["text"] = "Is there a cat? " * 40
+    batch.write(questions, records)
+    options = {"model": tiny_folder, "temperature": 1.0, "max_new_tokens": 4}
+    whole = list(mm.run(questions, tmp_path / "whole.jsonl", progress=False, **options))
+    settings, ledger = Settings.of(**options, logits_processor=[die_on_long_prompts]), remote(Ledger(workers=1))
+    with closing(Plan(questions, settings)) as plan:
+        chunk = {"tasks": [pickle.dumps(list(plan.tasks()))]}
+
+    survivors = []
+    for _ in range(4):  # one worker dies of the chunk, and one of each deadly record
+        with suppress(SystemExit):
+            survivors += ray_data.Actor([], settings, 1, ledger)(chunk)["outcome"]
+
+    (outcome,) = survivors
+    results = [result for _, result in sorted(pickle.loads(outcome)[2])]
+    assert [result["seed"] for result in results] == [line["seed"] for line in whole]
+    assert [result["answer"] for result in results[::2]] == [line["answer"] for line in whole[::2]]
+    assert ["worker died on this record" in result["error"] for result in results[1::2]] == [True, True]
 
 
 def test_a_cluster_that_is_slow_to_start_is_started_again(ray):
@@ -36,10 +76,8 @@ def test_but_not_for_ever_nor_after_another_error(ray, error, starts):
 
 
 def test_a_model_that_kills_its_workers_as_it_loads(ray, monkeypatch):
-    ledger = Ledger(workers=1)
-    handle = SimpleNamespace(begin_load=SimpleNamespace(remote=ledger.begin_load))
+    handle = remote(Ledger(workers=1))
     monkeypatch.setattr(Settings, "load", mock.Mock(side_effect=SystemExit))
-    monkeypatch.setattr("torch.set_num_threads", mock.Mock())
     for _ in range(3):
         with pytest.raises(SystemExit):
             ray_data.Actor([], Settings(), 1, handle)
