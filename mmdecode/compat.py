@@ -82,20 +82,25 @@ def layer_states(output: Any) -> Tensor:
 def logit_divisor(model: Any) -> float:
     """Granite's `logits_scaling`, if this model applies it. LLaVA-NeXT does not up to 5.17 at least."""
     divisor = getattr(model.config.get_text_config(), "logits_scaling", None)
-    return divisor if divisor and _names(type(model), "logits_scaling") else 1
+    return divisor if divisor and _names(model, "logits_scaling") else 1
+
+
+def _names(module: nn.Module, name: str, method: str = "forward") -> bool:
+    """Whether a method, or one that it overrides, has this name in its code."""
+    kind: Any = type(module)
+    return name in _code_words(kind, method)
 
 
 @cache
-def _names(kind: type, name: str, method: str = "forward") -> bool:
-    """Whether a method, or one that it overrides, has this name in its code."""
+def _code_words(kind: type, method: str) -> list[Any]:
     functions = [inspect.unwrap(vars(own)[method]) for own in kind.__mro__ if method in vars(own)]
     codes = [function.__code__ for function in functions if hasattr(function, "__code__")]
-    return any(name in (*code.co_names, *code.co_consts) for code in codes)
+    return [word for code in codes for word in (*code.co_names, *code.co_consts)]
 
 
 def position_arguments(attention: nn.Module, positions: Tensor) -> dict[str, Tensor]:
     """How a layer is told its tokens' `positions` [T]. The first releases also number them in the cache."""
-    numbered = {"cache_position": positions} if _takes(type(attention), "cache_position") else {}
+    numbered = {"cache_position": positions} if _takes(attention, "cache_position") else {}
     return {"position_ids": positions[None], **numbered}
 
 
@@ -140,7 +145,7 @@ def deepstack_inputs(model: Any, embeds: Tensor, layers: Sequence[Tensor]) -> di
     """The forward arguments that give encoded images to `taking_encoded_images(model)`, a Qwen3-VL."""
     from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
-    splits = _names(type(model.model), "deepstack_features", "get_image_features")
+    splits = _names(model.model, "deepstack_features", "get_image_features")
     fields: dict[str, Any] = {
         "pooler_output": [embeds],
         "deepstack_features": [(layer,) if splits else layer for layer in layers],
@@ -152,23 +157,34 @@ def encoded_inputs(model: Any, output: Any) -> dict[str, Any]:
     """The forward arguments that give an `output` of `get_image_features` to `taking_encoded_images(model)`."""
     return (
         {"mm_encoder_outputs": {"image": output}}
-        if _takes(type(model.model), "mm_encoder_outputs")
+        if _takes(model.model, "mm_encoder_outputs")
         else {"pixel_values": output}
     )
 
 
 def taking_encoded_images(model: Any) -> Any:
     """The model itself, or up to 5.17 at least a twin whose encoder hands on what it gets in the place of pixels."""
-    if _takes(type(model.model), "mm_encoder_outputs"):
+    if _takes(model.model, "mm_encoder_outputs"):
         return model
     inner = twin(model.model)
     vars(inner)["get_image_features"] = lambda pixel_values, *_, **__: pixel_values
     return twin(model, {**named_children(model), "model": inner})
 
 
+def _takes(module: nn.Module, argument: str) -> bool:
+    kind: Any = type(module)
+    return argument in _forward_parameters(kind)
+
+
 @cache
-def _takes(kind: Any, argument: str) -> bool:
-    return argument in inspect.signature(kind.forward).parameters
+def _forward_parameters(kind: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(kind.forward).parameters)
+
+
+def has_own_cache(decoder: nn.Module) -> bool:
+    """Up to 5.3 at least, a hybrid decoder has a cache class of its own, and makes one when it is given none."""
+    module = sys.modules[type(decoder).__module__]
+    return any(name.endswith("DynamicCache") and name != "DynamicCache" for name in vars(module))
 
 
 def gemma_windows_cut_images() -> bool:

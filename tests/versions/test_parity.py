@@ -105,8 +105,7 @@ def test_asking(case):
 
 
 def test_methods_that_look_into_the_encoder(case):
-    dropper = "divprune" if case.name in RECURRENT else "visionzip"
-    options = {"methods": f"damro+{dropper}:keep=0.5", "max_new_tokens": 1}
+    options = {"methods": "damro+visionzip:keep=0.5", "max_new_tokens": 1}
     if case.name == "instructblip":
         with pytest.raises(mm.MMDecodeError, match="vision encoder's attention"):
             case.vlm.ask(*tiny.QUESTIONS[0], **options)

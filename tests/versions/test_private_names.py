@@ -72,7 +72,7 @@ def test_every_private_name_is_listed():
 @pytest.mark.parametrize("name", OWNERS)
 def test_it_exists(name):
     exists = hasattr(OWNERS[name](), name)
-    excuse(not exists and RELEASE <= LATER.get(name, ()), f"there is no {name}, and `compat` does without")
+    excuse(not exists and LATER.get(name, ()) >= RELEASE, f"there is no {name}, and `compat` does without")
     assert exists
 
 
