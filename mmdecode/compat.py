@@ -8,10 +8,12 @@ from __future__ import annotations
 import copy
 import inspect
 import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, update_wrapper
+from importlib.util import find_spec
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -66,6 +68,19 @@ def install_capturing_hooks(model: nn.Module) -> None:
     except ImportError:  # the first releases wrap each layer's `forward` for the length of a call
         return
     maybe_install_capturing_hooks(model)
+
+
+_reporting_states = threading.RLock()
+
+
+def own_pass() -> AbstractContextManager[Any]:
+    """Held around a model's own pass. The first releases patch its layers meanwhile, so threads must take turns."""
+    return _reporting_states if _patches_layers() else nullcontext()
+
+
+@cache
+def _patches_layers() -> bool:
+    return find_spec("transformers.utils.output_capturing") is None
 
 
 def encoder_embeddings(encoder: nn.Module) -> Any:
@@ -259,7 +274,7 @@ def enter_generation(model: Any, inputs: Mapping[str, Any]) -> tuple[Any, Tensor
 
 
 def first_forward(model: Any, ids: Tensor, generation_config: Any, arguments: dict[str, Any]) -> Any:
-    """The pass over the prompt, as `generate` makes it."""
+    """The pass over the prompt, as `generate` makes it. The first releases add to `arguments`."""
     return model._prefill(ids, generation_config, arguments)
 
 
@@ -375,6 +390,12 @@ def recompile_limit(graphs: int) -> AbstractContextManager[Any]:
     return torch._dynamo.config.patch(recompile_limit=graphs)
 
 
+def end_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    import torch
+
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
 def onednn_pack(weight: Tensor) -> Tensor:
     import torch
 
@@ -397,8 +418,13 @@ def cpu_has_bfloat16() -> bool:
 # accelerate
 
 
+def execution_hook(module: nn.Module) -> Any:
+    """What accelerate runs around a module's `forward`, to move its inputs or to load its weights."""
+    return getattr(module, "_hf_hook", None)
+
+
 def execution_device(module: nn.Module) -> torch.device | str | int | None:
-    return getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+    return getattr(execution_hook(module), "execution_device", None)
 
 
 def instance_forward(module: nn.Module) -> Any:

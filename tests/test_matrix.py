@@ -53,7 +53,7 @@ def refusal(family, methods, **options):
 
 
 def test_every_family_and_method_is_in_the_matrix():
-    assert {tiny.shared(name)[0].config.model_type for name in tiny.BUILDERS} == set(families())
+    assert {tiny.shared(name)[0].config.model_type for name in tiny.EVERY_BUILDER} == set(families())
     assert set(NAMES) == {name for name, kind in specs.builtin().items() if "text" in kind.runs_on}
 
 
@@ -88,12 +88,13 @@ def support_table(catalogue):
     def row(label, refused):
         return f"| {label} | {', '.join(f'`{name}`' for name in refused) or 'none'} |"
 
-    lines = ["| Model type | Runtime | Images in a prompt | Refused methods |", "|---|---|---|---|"]
-    for family in sorted(tiny.BUILDERS):
+    lines = ["| Model | Runtime | Images in a prompt | Refused methods |", "|---|---|---|---|"]
+    for family in sorted(tiny.EVERY_BUILDER):
         adapter = adapt(*tiny.shared(family))
         refused = [name for name in NAMES if refusal(family, [catalogue(family)[name]])]
         images = "any number" if adapter.most_images > 1 else "one"
-        lines.append(row(f"`{family}` | {adapter.runtime().name.partition('/')[0]} | {images}", refused))
+        runtime = mm.Engine(adapter).runner.runtime.name.partition("/")[0]
+        lines.append(row(f"`{family}` | {runtime} | {images}", refused))
     lines += ["", "| With | Refused methods |", "|---|---|"]
     methods = catalogue("idefics3")
     for label, others, search in [

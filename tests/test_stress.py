@@ -134,6 +134,7 @@ def test_a_machine_without_a_compiler_or_the_packed_operators(monkeypatch, tmp_p
         raise AttributeError("no such operator")
 
     monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
+    monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(torch.ops.quantized, "linear_prepack_fp16", missing)
     monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", missing)
     monkeypatch.setattr(native, "library", native.library.__wrapped__)

@@ -176,7 +176,7 @@ class Inspectable(OwnForward):
         for index in watched:
             twin._blocks[index].register_forward_pre_hook(watcher.enter)
             twin._blocks[index].register_forward_hook(partial(watcher.leave, index), prepend=True)
-        with FastOperators():
+        with FastOperators(), compat.own_pass():
             features = twin.encode(visual)
         if memory is not None and rewrite is None:
             memory.put(("features", visual.key), features)

@@ -10,13 +10,12 @@ from torch.nn import functional as F
 
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.square import SquareAdapter
+from mmdecode.adapters.vision import plain_text
 from mmdecode.core.encoder_cache import EncoderCache, recall
-from mmdecode.core.prompt import Prompt, Visual, digest
+from mmdecode.core.prompt import Prompt, Visual, cache_key
 from mmdecode.errors import UnsupportedError, require
 from mmdecode.runner.kernels.operators import FastOperators
 from mmdecode.runner.stack import home
-
-_LABELS = {"system": "", "user": "Question: ", "assistant": "Answer: "}
 
 
 class InstructBlip(SquareAdapter):
@@ -46,12 +45,7 @@ class InstructBlip(SquareAdapter):
         return self.model.vision_model
 
     def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        """It has no chat template. One question goes in as it is; more turns take BLIP-2's form."""
-        texts = [" ".join(part["text"] for part in turn["content"] if part["type"] == "text") for turn in messages]
-        if all(turn["role"] != "assistant" for turn in messages):
-            return " ".join(texts)
-        turns = (_LABELS.get(turn["role"], "") + text for turn, text in zip(messages, texts, strict=True))
-        return " ".join([*turns, "Answer:"])
+        return plain_text(messages)
 
     def visuals(self, rows: Sequence[Sequence[int]], inputs: Mapping[str, Any]) -> Iterator[Visual]:
         ids, mask = inputs.get("qformer_input_ids"), inputs.get("qformer_attention_mask")
@@ -84,7 +78,7 @@ class InstructBlip(SquareAdapter):
         with FastOperators():
             patches = recall(
                 memory,
-                lambda: ("patches", digest(visual.pixels)),
+                lambda: ("patches", cache_key(visual.pixels)),
                 lambda: self.encoder(pixel_values=self.pixels(visual, self.encoder)[None]).last_hidden_state,
             )
             count = model.query_tokens.shape[1]

@@ -241,7 +241,7 @@ class VisionAdapter(Inspectable):
         """`encode`, from whatever parts of the work `memory` holds."""
         if (pieces := self.pieces(visual)) != [visual]:
             return self.join(visual, [self.features(piece, memory) for piece in pieces])
-        with FastOperators():
+        with FastOperators(), compat.own_pass():
             return self.encode(visual)
 
     def prefix(self, prompt: Prompt, memory: EncoderCache | None = None) -> EmbeddedPrompt:

@@ -19,7 +19,7 @@ class EngineConfig:
     cache_answers: bool = True  # False keeps only the part of a prompt that another question is likely to repeat
     isolate_errors: bool = True  # False raises a request's error from `step`, which leaves the engine unusable
     detokenize: bool = True  # whether outputs have `new_text`
-    runtime: Runtime | str = "auto"  # or "tuned", "portable" or "generic"
+    runtime: Runtime | str = "auto"  # or "tuned", "portable", "generic" or "graphs"
     compile: bool = False
 
     def __post_init__(self) -> None:

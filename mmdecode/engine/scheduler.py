@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import math
 from bisect import insort
 from collections.abc import Callable, Sequence
 
@@ -11,18 +10,13 @@ import torch
 
 from mmdecode.engine.config import EngineConfig
 from mmdecode.engine.state import SequenceGroup, Status
+from mmdecode.runner import graphs
 from mmdecode.runner.kv_cache import first_room
-from mmdecode.utils.memory import available_memory
-
-
-def free_memory(device: torch.device) -> float:
-    if device.type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + unused
-    return available_memory() if device.type in ("cpu", "mps") else math.inf
+from mmdecode.utils.memory import free_memory
 
 
 def release_memory(device: torch.device) -> None:
+    graphs.release()
     gc.collect()
     if device.type in ("cuda", "mps"):
         torch.get_device_module(device).empty_cache()

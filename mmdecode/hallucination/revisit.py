@@ -5,11 +5,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from mmdecode import compat
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.contrast import divergence, plausible
 from mmdecode.core.host import read_nonzero
 from mmdecode.core.method import Guide
-from mmdecode.core.model import Adapter
+from mmdecode.core.model import Adapter, Feature
 from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
 from mmdecode.errors import UnsupportedError
@@ -34,6 +35,8 @@ class ReVisiT(Guide):
     LLaVA-1.5; on Qwen2.5-VL they add the even layers. It keeps hidden states, not a table of logits.
     """
 
+    needs = frozenset({Feature.EMBEDDINGS})  # only an adapter knows which tokens show the picture
+
     beta: float = 1e-5
     layers: Sequence[int] | None = None
 
@@ -54,7 +57,8 @@ class ReVisiT(Guide):
         segment, head = row.prefills[0], _head(row.engine.adapter)
         layouts = [*segment.computed, segment.layout]
         states = [segment.states[layer][layouts[layer].visual] for layer in self.prompt_taps(segment.depth)]
-        return torch.cat([own.to(head.weight) for own in states]), head
+        divisor = compat.logit_divisor(VisionAdapter.of(row.engine.adapter).generator)
+        return torch.cat([own.to(head.weight) for own in states]) / divisor, head
 
     def guide(self, scores: Tensor, evidence: Evidence) -> Tensor:
         scores = plausible(scores, evidence.logits, self.beta)

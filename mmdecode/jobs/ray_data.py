@@ -14,7 +14,6 @@ import torch
 
 from mmdecode import compat
 from mmdecode.core.method import Method
-from mmdecode.core.noise import derive
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.identity import identify
 from mmdecode.jobs.ledger import Ledger, Result
@@ -76,7 +75,7 @@ class Actor:
 
     def _alone(self, task: Task) -> Result:
         """If the worker dies now, this record is to blame."""
-        seed = derive(self.worker.settings.seed or 0, "record", task.identity)
+        seed = self.worker.seed(task)
         earlier = _wait(self.ledger.begin_task.remote(task.number, {"error": _FATAL_RECORD, "seed": seed}))
         if earlier is not None:
             return earlier

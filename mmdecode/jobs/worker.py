@@ -136,20 +136,20 @@ class Worker:
             try:
                 request = self._request(task)
             except ValueError as error:  # processors refuse odd images with these
-                report(task.number, {"error": str(error), "seed": self._seed(task)})
+                report(task.number, {"error": str(error), "seed": self.seed(task)})
             except (MemoryError, RuntimeError) as error:
-                report(task.number, _failure(error, self._seed(task)))
+                report(task.number, _failure(error, self.seed(task)))
             else:
                 yield request
 
-    def _seed(self, task: Task) -> int:
+    def seed(self, task: Task) -> int:
         return derive(self.settings.seed or 0, "record", task.identity)
 
     def _request(self, task: Task) -> Request:
         created = time.perf_counter()
         return self.call.request(
             self._prompts.make(task.photos, task.prompt),
-            self._seed(task),
+            self.seed(task),
             created=created,
             tag=task.number,
             image_seed=derive(self.settings.seed or 0, "photo", self._prompts.content(task.photos)),

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from mmdecode import compat
 from mmdecode.errors import UnsupportedError
 
 T = TypeVar("T")
@@ -95,7 +96,7 @@ class CudaRecorder:
     def _recover(self, pool: Any) -> None:
         """After a capture that CUDA has rejected, older torch releases carry on as if it were still under way."""
         steps: list[Callable[[], object]] = [
-            lambda: torch._C._cuda_endAllocateToPool(self.device.index, pool),  # or the allocator frees nothing
+            partial(compat.end_allocating_to_pool, self.device, pool),  # or the allocator frees nothing
             partial(self._record, self._one_kernel, None),  # or the random generator refuses to draw
         ]
         for step in steps:

@@ -14,6 +14,7 @@ from itertools import accumulate, count, pairwise
 import torch
 from torch import Tensor
 
+from mmdecode import compat
 from mmdecode.core.model import Feature, Output, OwnForward
 from mmdecode.core.past import Past
 from mmdecode.core.prompt import EmbeddedPrompt
@@ -148,7 +149,8 @@ class GenericRunner(ModelRunner):
 
     def _forward(self, piece: EmbeddedPrompt, past: Past, taps: Collection[int] = ()) -> Output:
         """The last token's logits, and all tokens' states."""
-        output = self.adapter.forward(piece, past, hidden_states=bool(taps))
+        with compat.own_pass():
+            output = self.adapter.forward(piece, past, hidden_states=bool(taps))
         past.lengths = [past.width + len(piece)]
         states = self._readout.states(output, taps)
         return Output(output.logits[0, -1:], {layer: own[0, -len(piece) :] for layer, own in states.items()})
@@ -242,5 +244,6 @@ def _nearest(sequence: _Sequence, path: Path) -> Path | None:
 
 def _keep_rows(sequence: _Sequence) -> None:
     """Those of the tree, or else the one that is nearest to the settled text."""
-    wanted = {sequence.settled, *sequence.nodes} & sequence.rows.keys() or {_nearest(sequence, sequence.settled)}
+    in_tree = {sequence.settled, *sequence.nodes} & sequence.rows.keys()
+    wanted: Collection[Path | None] = in_tree if in_tree else [_nearest(sequence, sequence.settled)]
     sequence.rows = {path: row for path, row in sequence.rows.items() if path in wanted}

@@ -69,7 +69,7 @@ class Readout(Runtime):
         """[rows, tokens, d] per tapped layer, from the output of the model's own pass."""
         if not taps:
             return {}
-        reported = output.hidden_states or ()
+        reported = list(output.hidden_states or ())
         if len(reported) <= self.depth or self._head is None:
             raise self._refusal("it does not report every layer's states")
         states = {layer: reported[-1] if layer == self.depth else self._single(reported[layer]) for layer in taps}

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from mmdecode import compat
 from mmdecode.core.host import send
 from mmdecode.core.model import Output, OwnForward
 from mmdecode.core.past import Past
@@ -52,6 +53,7 @@ class Stepper:
         self.groups = groups
         self._verdicts = _verdicts.setdefault(adapter.model, {})
         self._dtype = adapter.generator.dtype
+        self._setting = (self._dtype, compat.attention_implementation(adapter.decoder.config))
 
     def run(self, feeds: Sequence[Feed], taps: Collection[int], shared: Collection[Past] = ()) -> list[Fed]:
         """`shared` are the batches that must stay as they are. Any other may be used up."""
@@ -85,7 +87,8 @@ class Stepper:
         positions = [range(feed.position, feed.position + len(feed.tokens)) for feed in feeds]
         parts = []
         for own in zip(tokens.split(size, 1), send(positions, device).split(size, 1), strict=True):
-            output = self.adapter.extend(*own, past, hidden_states=bool(taps))
+            with compat.own_pass():
+                output = self.adapter.extend(*own, past, hidden_states=bool(taps))
             past.lengths = [length + size for length in past.lengths]
             parts.append((output.logits[:, -size:], self.readout.states(output, taps)))
         outputs = [
@@ -104,7 +107,7 @@ class Stepper:
         by_length = sorted(feeds, key=lambda feed: feed.row.length)
         shortest, longest = by_length[0], by_length[-1]
         private = frozenset(name for feed in feeds for name in feed.row.past.private)
-        kind = (chain, len(feeds) > 1, shortest.row.length < longest.row.length, private, self._dtype)
+        kind = (chain, len(feeds) > 1, shortest.row.length < longest.row.length, private, *self._setting)
         if kind not in self._verdicts:
             tried = [shortest, longest][: len(feeds)]
             count = _TRIAL_TOKENS if chain else 1

@@ -12,16 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from mmdecode.errors import is_out_of_memory
-from mmdecode.utils.memory import available_memory
+from mmdecode.utils.memory import free_memory
 
 MOST_IDLE = 16  # stores per model
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type != "cuda":
-        return available_memory()
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
 
 
 @dataclass(eq=False)

@@ -40,7 +40,7 @@ def obstacle(stack: Stack) -> str | None:
         plain = kind is nn.Linear or kind.__name__ in _ACTIVATIONS or (kind is nn.Dropout and not module.training)
         if not plain and kind.__module__ not in _MODULES:
             return f"the decoder holds a {kind.__name__}, which is no part of a plain Llama-shaped layer"
-        if compat.user_hooks(module) or "forward" in vars(module):
+        if compat.user_hooks(module) or compat.execution_hook(module) or changes.patched_instance(module):
             return f"a {kind.__name__} has hooks or a replaced forward"
     if patched := next(filter(changes.patched_class, {type(module) for module in modules}), None):
         return f"the code of {patched.__name__} has been patched"

@@ -65,6 +65,11 @@ class DraftModel(Drafter):
         super().check(adapter)
         target = VisionAdapter.of(adapter)
         small = self.small(target)
+        if isinstance(small, VisionAdapter) and not (target.embeds_prompts and small.embeds_prompts):
+            raise UnsupportedError(
+                f"{self.name} can show the images to a small model only if both models have an adapter. "
+                "Use a text model with the same tokenizer, or NGram."
+            )
         tokenizer = (small.processor if isinstance(small, VisionAdapter) else small).tokenizer
         # A sample, and not all of it: a VLM's tokenizer adds image markers to that of its text model.
         ids = list(range(0, len(tokenizer), len(tokenizer) // 200 + 1))
@@ -102,9 +107,10 @@ class Following(Proposer):
     def _prompt(self, row: RequestState) -> Prompt:
         """The same text, with each image prepared by the small model's own processor, or left out."""
         ids, images = list(row.prompt.ids), list[Visual]()
-        for span, visual in list(zip(self.target.spans(row.prompt), row.prompt.images, strict=True))[::-1]:
+        for number, span in reversed(list(enumerate(self.target.spans(row.prompt)))):
             ids[span] = []
             if isinstance(self.small, VisionAdapter):
+                visual = row.prompt.images[number]
                 message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}
                 # Such a processor scales up to many tiles unless it is told how much the target saw.
                 side = max(self.target.canvas(visual).shape[1:]) if isinstance(self.small, TiledAdapter) else None

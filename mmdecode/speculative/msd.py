@@ -15,7 +15,7 @@ from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.context import MethodContext
 from mmdecode.core.drafts import Guess, Proposer, Verification
 from mmdecode.core.method import Drafter
-from mmdecode.core.model import Adapter, Runtime
+from mmdecode.core.model import Adapter, Feature, Runtime
 from mmdecode.core.prompt import EmbeddedPrompt, Layout
 from mmdecode.core.scores import Pick
 from mmdecode.core.state import RequestState, Segment
@@ -39,6 +39,8 @@ class MSD(Drafter):
     (raw for the authors'). `depth` and `top_k` bound the tree, and `nodes` fixes its size. Unlike the authors' code
     it verifies with shared noise, so sampled output too is the same as without it.
     """
+
+    needs = frozenset({Feature.EMBEDDINGS})
 
     path: str
     nodes: int | None = None

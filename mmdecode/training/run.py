@@ -25,7 +25,7 @@ from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.method import Drafter, Guide, Method
 from mmdecode.core.prompt import digest
 from mmdecode.defaults import DEFAULT_MODEL
-from mmdecode.errors import ImageError, require
+from mmdecode.errors import ImageError, UnsupportedError, require
 from mmdecode.speculative.checkpoint import Checkpoint, signature
 from mmdecode.speculative.msd import MSD
 from mmdecode.speculative.network import Network, Shape, VisualMode
@@ -99,6 +99,8 @@ def train_drafter(
     progress = Progress(Path(output), settings, accelerator.is_main_process)
     place = device or str(accelerator.device)
     vlm = load(model, device=place, dtype=dtype, makes="text") if isinstance(model, str) else model
+    if not vlm.adapter.embeds_prompts:
+        raise UnsupportedError("A drafter reads the images' embeddings, so its model needs an adapter. Use NGram.")
     accelerator.wait_for_everyone()
     progress.save()
     accelerator.wait_for_everyone()

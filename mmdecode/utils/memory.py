@@ -1,8 +1,10 @@
-"""How much of the host's memory is left for this process."""
+"""How much memory is left for this process."""
 
+import math
 from pathlib import Path
 
 import psutil
+import torch
 
 from mmdecode.utils import cgroups
 
@@ -10,6 +12,13 @@ from mmdecode.utils import cgroups
 _LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 _USAGE = ("memory.current", "memory.usage_in_bytes")
 _PAGE_CACHE = ("active_file", "inactive_file"), ("total_active_file", "total_inactive_file")
+
+
+def free_memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    return available_memory() if device.type in ("cpu", "mps") else math.inf
 
 
 def available_memory() -> int:

@@ -232,6 +232,22 @@ def test_other_refusals_say_what_would_work():
         mm.wrap(tf.LlamaForCausalLM(tf.LlamaConfig(**tiny.text_config(own.processor.tokenizer))))
 
 
+def test_drafters_that_are_models(tmp_path):
+    own, vlm = specimen("aya_vision"), wrapped("aya_vision")
+    tokens = own.processor.tokenizer
+    tiny.randomise(tf.LlamaForCausalLM(tf.LlamaConfig(**tiny.text_config(tokens))), tokens).save_pretrained(tmp_path)
+    tokens.save_pretrained(tmp_path)
+    question = [{"role": "user", "content": [{"type": "image"}, "and", {"type": "image"}, "?"]}]
+    answers = [vlm.ask(IMAGES * 2, question, methods=own, max_new_tokens=6) for own in ([], mm.DraftModel(tmp_path, 3))]
+    assert answers[0].tokens == answers[1].tokens
+    with pytest.raises(UnsupportedError, match="DraftModel can show the images"):
+        vlm.ask(IMAGES, methods=mm.DraftModel(vlm))
+    with pytest.raises(UnsupportedError, match="needs an adapter"):
+        tiny.picture(0).save(tmp_path / "a.png")
+        tiny.picture(1).save(tmp_path / "b.png")
+        mm.train_drafter([tmp_path / "a.png", tmp_path / "b.png"], tmp_path / "drafter", model=vlm)
+
+
 def test_an_encoder_decoder_is_refused_before_its_weights_are_read(tmp_path):
     zoo.build("pix2struct").model.config.save_pretrained(tmp_path)
     with pytest.raises(UnsupportedError, match="encoder-decoder"):

@@ -201,6 +201,18 @@ def test_granites_early_layers_are_read_with_its_multipliers(name, runtime):
     torch.testing.assert_close(ours, model.lm_head(read) / families.GRANITE["logits_scaling"], atol=3e-4, rtol=1e-4)
 
 
+def test_revisit_reads_granites_head_with_its_divisor():
+    """The same model, with the divisor moved into its head."""
+    scaled, processor = tiny.build("granite_vision")
+    plain, _ = tiny.build("granite_vision")
+    config = plain.config.text_config
+    plain.lm_head.weight = torch.nn.Parameter(plain.lm_head.weight / config.logits_scaling)
+    config.logits_scaling = 1.0
+    options = {"methods": "revisit", "max_new_tokens": 3, "return_dict_in_generate": True, "output_scores": True}
+    outputs = [mm.generate(model, **tiny.inputs(processor), **options) for model in (scaled, plain)]
+    torch.testing.assert_close(*(torch.cat(output.scores) for output in outputs), atol=1e-4, rtol=1e-4)
+
+
 def test_a_granite_text_model_drafts_with_its_multipliers():
     config = tf.GraniteConfig(**tiny.text_config(tokens := tiny.tokenizer(), **families.GRANITE))
     model, ids = tiny.randomise(tf.GraniteForCausalLM(config), tokens), torch.tensor([9, 10, 11])

@@ -54,7 +54,8 @@ OWNERS = {
     **owners(nn.Identity, "_forward_hooks_with_kwargs _forward_pre_hooks_with_kwargs"),
     **owners(lambda: nn.modules.module, "_global_forward_hooks _global_forward_pre_hooks"),
     **owners(lambda: torch.compile(nn.Identity(), backend="eager"), "_orig_mod"),
-    **owners(lambda: torch, "_dynamo"),
+    **owners(lambda: torch, "_dynamo _C"),
+    **owners(lambda: torch._C, "_cuda_endAllocateToPool"),
     **owners(lambda: torch.cpu, "_is_avx512_bf16_supported"),
     **owners(lambda: torch.ops.mkldnn, "_reorder_linear_weight _linear_pointwise"),
     **owners(dispatched, "_hf_hook _old_forward"),
@@ -73,6 +74,8 @@ def test_every_private_name_is_listed():
 def test_it_exists(name):
     exists = hasattr(OWNERS[name](), name)
     excuse(not exists and LATER.get(name, ()) >= RELEASE, f"there is no {name}, and `compat` does without")
+    if name.startswith("_cuda") and not torch.backends.cuda.is_built():
+        pytest.skip("this build of torch has no CUDA")
     assert exists
 
 

@@ -71,8 +71,9 @@ class ImageGPT(Pretrained):
     def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
         if name not in RUNTIMES:
             raise unknown("runtime", name, RUNTIMES)
-        if compile:
-            raise UnsupportedError("compile=True needs a Llama-shaped decoder, which ImageGPT is not. Leave it out.")
+        if compile or name == "graphs":
+            option = "compile=True" if compile else "runtime='graphs'"
+            raise UnsupportedError(f"{option} needs a Llama-shaped decoder, which ImageGPT is not. Leave it out.")
         return _Blocks(self.model, packed=name != "portable")
 
     def paint(self, tokens: Tensor, frame: Frame) -> Tensor:

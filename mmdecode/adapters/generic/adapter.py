@@ -197,8 +197,7 @@ class GenericAdapter(VisionAdapter):
                 f"The processor of {type(self.model).__name__} puts no image into a question. "
                 "Prepare the inputs as its model card shows, and call mm.generate."
             )
-        source = sources[0] if len(sources) == 1 else None
-        return replace(prompt, images=tuple(replace(own, source=source, sources=sources) for own in prompt.images))
+        return replace(prompt, images=tuple(Images.showing(visual, sources) for visual in prompt.images))
 
     # For methods that rewrite a prompt.
 
@@ -230,7 +229,7 @@ class GenericAdapter(VisionAdapter):
         message = {"role": "user", "content": [*({"type": "image"} for _ in sources), {"type": "text", "text": "?"}]}
         (other,) = self.chat([message], sources).images
         require(other.pixels.shape == visual.pixels.shape, "The transformed image gives pixels of another shape.")
-        return replace(visual, pixels=other.pixels, source=other.source, sources=tuple(sources))
+        return Images.showing(replace(visual, pixels=other.pixels), sources)
 
     def canvas(self, visual: Visual) -> Tensor:
         """Only where the pixels are plainly one picture."""

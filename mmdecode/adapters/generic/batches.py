@@ -32,7 +32,7 @@ class _Batch:
         self.tokens = tokens
         self.guesses = guesses
         self.cuts: dict[str, Cuts] = {}
-        listed = [name for name, value in inputs.items() if isinstance(value, list) or getattr(value, "ndim", 0)]
+        listed = [name for name, value in inputs.items() if _has_items(value)]
         # Tables come first, since they tell how to cut the rest.
         for name in sorted(listed, key=lambda name: (not _is_table(inputs[name]), self._length(name))):
             if (cuts := next(self._readings(name), None)) is None:
@@ -86,6 +86,10 @@ class _Batch:
                 for sizes in _sizes(self.inputs[table]):
                     if unit * sum(sizes) == length:
                         yield [unit * sum(sizes[:cut]) for cut in cuts]
+
+
+def _has_items(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)
 
 
 def _is_table(value: Any) -> bool:

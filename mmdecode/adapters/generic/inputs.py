@@ -3,7 +3,6 @@
 import inspect
 import re
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache
 from itertools import pairwise, takewhile
 from operator import eq
 from typing import Any
@@ -28,7 +27,6 @@ KNOWN_INPUTS = (
 )
 
 
-@cache
 def parameters(kind: Any) -> frozenset[str]:
     """The arguments that a model's forward pass names, or the step before it."""
     steps = [getattr(kind, name) for name in ("forward", "prepare_inputs_for_generation") if hasattr(kind, name)]

@@ -32,7 +32,9 @@ def _forgetful(module: Any, children: Mapping[str, Any] | None = None) -> Any:
 
 def first_pass(model: Any, inputs: Mapping[str, Any], past: Past, hidden_states: bool) -> Any:
     module, ids, config, arguments = compat.enter_generation(stateless(model), inputs)
-    output = compat.first_forward(module, ids, config, {**arguments, **_reporting(hidden_states)})
+    arguments |= _reporting(hidden_states)
+    output = compat.first_forward(module, ids, config, arguments)
+    arguments.pop(_STATES, None)
     arguments[compat.cache_keyword()] = output.get(compat.cache_keyword())
     arguments.pop("inputs_embeds", None)
     changing = compat.changing_arguments(module, arguments, output)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,12 @@ class Images(Visual):
         parts = list(colours.values())
         pixels = parts[0] if len(parts) == 1 else torch.cat([own.flatten() for own in parts])
         return cls(pixels, tokens, inputs)
+
+    @classmethod
+    def showing(cls, visual: Visual, sources: Sequence[Image]) -> Images:
+        """With the raw images that it was made of."""
+        source = sources[0] if len(sources) == 1 else None
+        return cls(visual.pixels, visual.tokens, visual.extras, source, sources=tuple(sources))
 
 
 def _colours(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
