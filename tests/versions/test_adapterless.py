@@ -3,20 +3,30 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import transformers as tf
 
 import mmdecode as mm
+from mmdecode.adapters.generic import GenericAdapter
 from tests.support import tiny
-from tests.versions.releases import require_family
+from tests.versions.releases import excuse, require_family
 from tests.zoo import sweep
 
-# A two-way prefix, tiles, convolutions, cross-attention, positions kept on the model, a wrapped generate, recurrence.
-KINDS = ["paligemma", "aya_vision", "lfm2_vl", "mllama", "paddleocr_vl", "blip-2", "qwen3_5"]
+# A two-way prefix, tiles, convolutions, cross-attention, a wrapped generate, recurrence.
+KINDS = ["paligemma", "aya_vision", "lfm2_vl", "mllama", "blip-2", "qwen3_5"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_equals_stock_and_takes_the_guides(kind):
     require_family(kind)
+    excuse(kind == "lfm2_vl" and not hasattr(tf, "Lfm2VlImageProcessor"), "its image processor has another name")
     assert sweep.examine(kind).remarks == (["Refuses `mm.decoder`."] if kind == "blip-2" else [])
+
+
+def test_requests_keep_their_own_positions_where_the_model_would_remember_them():
+    own, questions = tiny.vlm("qwen2_vl"), list(tiny.QUESTIONS)
+    generic = mm.wrap(GenericAdapter(own.model, own.processor))
+    ours, expected = (vlm.ask_many(questions, methods="m3id", max_new_tokens=6) for vlm in (generic, own))
+    assert [answer.tokens for answer in ours] == [answer.tokens for answer in expected]
 
 
 @pytest.mark.parametrize("runtime", ["auto", "generic"])
