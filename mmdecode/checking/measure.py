@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from statistics import median
 from typing import Any
 
@@ -10,6 +11,7 @@ import psutil
 import torch
 
 from mmdecode.checking.report import Timing
+from mmdecode.errors import UnsupportedError
 
 Contender = Callable[[], tuple[float, float]]  # runs once; gives seconds to the first token, and per later one
 
@@ -63,8 +65,12 @@ def peak_memory(work: Callable[[], object], device: torch.device) -> int | None:
 
 
 def race(contenders: Mapping[str, Contender], device: torch.device, rounds: int = _ROUNDS) -> list[Timing]:
-    """The run that measures memory is also the warm-up."""
-    peaks = {name: peak_memory(run, device) for name, run in contenders.items()}
+    """The run that measures memory is also the warm-up. A contender that the model refuses is left out."""
+    peaks = {}
+    for name, run in contenders.items():
+        with suppress(UnsupportedError):
+            peaks[name] = peak_memory(run, device)
+    contenders = {name: contenders[name] for name in peaks}
     results = [[run() for run in contenders.values()] for _ in range(rounds)]
     timings = []
     for name, runs in zip(contenders, zip(*results, strict=True), strict=True):

@@ -11,7 +11,7 @@ import transformers
 from PIL import Image, ImageDraw
 from tqdm import tqdm
 
-from mmdecode.api import VLM, Engine, Feature, Painter, load, specs
+from mmdecode.api import VLM, Painter, load, specs
 from mmdecode.checking.answering import Answering, every_method
 from mmdecode.checking.device import arithmetic
 from mmdecode.checking.drawing import Drawing
@@ -76,20 +76,19 @@ def _answering(report: Report, own: Answering, chosen: list[Method], all_methods
         report.setting["runtime"] = stats.runtime
         return f"{stats.prompt_tokens} prompt tokens, {stats.new_tokens} new ones"
 
-    offered = Engine(own.adapter).runner.supports
-    drafts, has_adapter = Feature.DRAFTS in offered, own.adapter.embeds_prompts
+    has_adapter = own.adapter.embeds_prompts
     contenders: dict[str, Callable[[], list[Method]] | None] = {
         "stock generate": None,
         "no method": list,
-        **({"ngram, cold": lambda: [NGram()]} if drafts else {}),
+        "ngram, cold": lambda: [NGram()],
         "vcd": lambda: [VCD()],
     }
     steps: list[Step] = [
         ("It runs", runs, False),
         ("Equals stock generate", own.alone, False),
         ("The same in a left-padded batch", own.in_a_batch, not has_adapter),
-        ("Drafting changes nothing", partial(own.drafting, []), not drafts),
-        ("The same under VCD", partial(own.drafting, [VCD()]), not drafts),
+        ("Drafting changes nothing", partial(own.drafting, []), True),
+        ("The same under VCD", partial(own.drafting, [VCD()]), True),
         ("Pixels and boxes", own.picture, not has_adapter),
     ]
     if chosen:

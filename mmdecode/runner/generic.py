@@ -57,7 +57,7 @@ class _Chain:
 class GenericRunner(ModelRunner):
     """`stock` says that no hook, and no rule that reads a pass's length, can tell how tokens are grouped into calls.
 
-    Only then are requests batched, drafts scored and prompts computed in parts.
+    Only then are requests batched, drafts scored, prompts computed in parts and weights packed.
     """
 
     def __init__(self, adapter: OwnForward, reason: str, stock: bool = False) -> None:
@@ -149,7 +149,7 @@ class GenericRunner(ModelRunner):
 
     def _forward(self, piece: EmbeddedPrompt, past: Past, taps: Collection[int] = ()) -> Output:
         """The last token's logits, and all tokens' states."""
-        with compat.own_pass():
+        with compat.own_pass(), self._stepper.operators():
             output = self.adapter.forward(piece, past, hidden_states=bool(taps))
         past.lengths = [past.width + len(piece)]
         states = self._readout.states(output, taps)

@@ -17,6 +17,7 @@ from mmdecode.core.model import Output, OwnForward
 from mmdecode.core.past import Past
 from mmdecode.errors import is_out_of_memory
 from mmdecode.runner.agreement import differ, tolerance_for
+from mmdecode.runner.kernels.operators import PackedOperators
 from mmdecode.runner.readout import Readout
 from mmdecode.runner.rows import Row, can_join, gather
 
@@ -51,6 +52,9 @@ class Stepper:
         self.adapter = adapter
         self.readout = readout
         self.groups = groups
+        # A hook may write to a weight, or expect the stock operators.
+        parts = [part for part in (adapter.decoder, adapter.head) if part is not None]
+        self.operators = PackedOperators(parts if groups else ())
         self._verdicts = _verdicts.setdefault(adapter.model, {})
         self._dtype = adapter.generator.dtype
         self._setting = (self._dtype, compat.attention_implementation(adapter.decoder.config))
@@ -87,7 +91,7 @@ class Stepper:
         positions = [range(feed.position, feed.position + len(feed.tokens)) for feed in feeds]
         parts = []
         for own in zip(tokens.split(size, 1), send(positions, device).split(size, 1), strict=True):
-            with compat.own_pass():
+            with compat.own_pass(), self.operators():
                 output = self.adapter.extend(*own, past, hidden_states=bool(taps))
             past.lengths = [length + size for length in past.lengths]
             parts.append((output.logits[:, -size:], self.readout.states(output, taps)))

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import logging
-import threading
 from collections.abc import Callable, Collection
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mmdecode import compat
-from mmdecode.core import noise
 from mmdecode.core.model import ForwardContext, Output, Runtime, StepContext
 from mmdecode.runner import changes
 from mmdecode.runner.decode import DecodeContext
 from mmdecode.runner.kernels import native
-from mmdecode.runner.kernels.linears import PLAIN, Linear, best_kernel, fuse
+from mmdecode.runner.kernels.linears import PLAIN, fuse
+from mmdecode.runner.kernels.packing import kernel_for, packed, packed_linear
 from mmdecode.runner.stack import Stack, StackRuntime
-from mmdecode.utils.memory import available_memory
 
 # Families whose layer computes exactly what `_Layer` does.
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "emu3")
@@ -116,64 +112,6 @@ class _Layer:
         return hidden + self.down(self.gate_up(self._norm(hidden, self.mlp_norm)))
 
 
-@cache
-def _mixer(size: int) -> Tensor:
-    return noise.uniform([0], size, torch.device("cpu"))[0] + 1
-
-
-def _fingerprint(module: nn.Module) -> list[Any]:
-    """All that a packed copy depends on. Edits through `.data`, such as merging a LoRA, leave no other trace.
-
-    Each row is summed with a different weight for each column, so values that only change places are noticed too.
-    """
-    prints: list[Any] = []
-    for weight in module.parameters():
-        rows = weight.detach().reshape(-1, weight.shape[-1])
-        prints.append((id(weight), weight.data_ptr(), hash((rows @ _mixer(rows.shape[1])).numpy().tobytes())))
-    for part in module.modules():
-        prints += [value for value in vars(part).values() if type(value) in (int, float)]
-    return prints
-
-
-_packs: WeakKeyDictionary[nn.Module, tuple[Any, Any]] = WeakKeyDictionary()
-_packing = threading.Lock()
-
-
-def _packed(module: nn.Module, kernel: str, pack: Callable[[Any], Any]) -> Any:
-    """`pack(module)`, made once and again whenever the module's weights have changed."""
-    if kernel == PLAIN:
-        return pack(module)
-    with _packing:
-        state = (kernel, _fingerprint(module))
-        if module not in _packs or _packs[module][0] != state:
-            _packs.pop(module, None)
-            _packs[module] = (state, pack(module))
-        return _packs[module][1]
-
-
-def _kernel(stack: Stack) -> str:
-    """Weights are packed only in float32 on the CPU, and only if a copy of them fits in memory."""
-    weight = next(stack.layers.parameters())
-    if not weight.is_cpu or weight.dtype != torch.float32:
-        return PLAIN
-    unpacked = [module for module in (*stack.layers, stack.head) if module not in _packs]
-    needed = sum(weight.nbytes for module in unpacked for weight in module.parameters())
-    kernel = best_kernel()
-    if kernel == PLAIN or not needed or needed < available_memory():
-        return kernel
-    _say_unpacked(needed)
-    return PLAIN
-
-
-@cache
-def _say_unpacked(needed: int) -> None:
-    """Once for each model's size, and not on every call."""
-    logging.getLogger(__name__).warning(
-        "mmdecode uses torch's slower CPU kernels: a packed copy of the weights (%.1f GiB) does not fit in memory.",
-        needed / 2**30,
-    )
-
-
 def _final_norm(stack: Stack, rms_norm: Callable[..., Tensor]) -> Callable[[Tensor], Tensor] | None:
     """The module takes a launch for each of its eight operators. `None` if it must be called all the same."""
     norm: Any = stack.norm
@@ -192,11 +130,11 @@ def _compiled_step(cuda: bool) -> Callable[..., Output]:
 class Tuned(StackRuntime):
     def __init__(self, stack: Stack, compile: bool = False, packs: bool = True) -> None:
         super().__init__(stack)
-        kernel = _kernel(stack) if packs and not compile else PLAIN
+        kernel = kernel_for([*stack.layers, stack.head]) if packs and not compile else PLAIN
         self.name = f"tuned/{'compiled' if compile else kernel}"
         self.static = compile
-        self._layers: list[_Layer] = [_packed(layer, kernel, lambda own: _Layer(own, kernel)) for layer in stack.layers]
-        self._head: Linear = _packed(stack.head, kernel, lambda head: fuse(kernel, [head]))
+        self._layers: list[_Layer] = [packed(layer, kernel, lambda own: _Layer(own, kernel)) for layer in stack.layers]
+        self._head = packed_linear(stack.head, kernel)
         fused = [layer.fused for layer in self._layers if layer.fused]
         self._fused = native.FusedLayers(fused) if len(fused) == self.depth else None
         self.gathers = self._fused is None  # the kernel reads each sequence wherever it lies

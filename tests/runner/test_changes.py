@@ -15,8 +15,7 @@ from transformers.models.llama import modeling_llama as llama
 
 import mmdecode as mm
 from mmdecode.errors import UnsupportedError
-from mmdecode.runner import tuned
-from mmdecode.runner.kernels import linears
+from mmdecode.runner.kernels import linears, packing
 from tests.support import slow, tiny
 
 QUESTIONS = [(tiny.picture(0), "What is this?"), (tiny.picture(0), "Describe it in detail.")]
@@ -350,7 +349,7 @@ def roll(weight, columns):
 def test_edits_after_first_use_reach_every_kernel(kernel, fresh, unchanged, monkeypatch):
     if kernel != linears.PLAIN and not linears.works(kernel):
         pytest.skip(f"no {kernel} kernel here")
-    monkeypatch.setattr(tuned, "best_kernel", lambda: kernel)
+    monkeypatch.setattr(packing, "best_kernel", lambda: kernel)
     model, layer = fresh[0], part(fresh[0], "layers.0")
     edits = [
         lambda: roll(layer.self_attn.o_proj.weight, 16),

@@ -15,8 +15,8 @@ from mmdecode.core.host import argmax
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.prompt_state import PromptState
 from mmdecode.core.tree import Tree
-from mmdecode.runner import tuned
 from mmdecode.runner.interface import DecodeItem, PrefillItem
+from mmdecode.runner.kernels import packing
 from mmdecode.runner.selection import make_runner
 from mmdecode.search import sampler
 from tests.support import calls, slow, tiny
@@ -92,7 +92,7 @@ def test_passes_on_the_meta_device(family, runtime):
     with torch.no_grad(), OneDevice() as mode:
         runner = make_runner(adapter, runtime)
         assert not mode.operators  # no weight was copied, or even read
-        assert not any(layer in tuned._packs for layer in adapter.decoder.layers)
+        assert not any(layer in packing._packs for layer in adapter.decoder.layers)
 
         # The runner alone, since a meta tensor has no token to read back. The third prompt gets a pool of its own.
         embedded = [partial(adapter.prefix, Prompt(tuple(20 + n % 9 for n in range(size)))) for size in (10, 15, 200)]

@@ -6,7 +6,10 @@ import pytest
 import torch
 
 import mmdecode as mm
+from mmdecode.adapters.generic import GenericAdapter
 from mmdecode.errors import UnsupportedError
+from mmdecode.runner.kernels import operators
+from mmdecode.runner.kernels.linears import PLAIN, best_kernel
 from tests import zoo
 from tests.support import slow, tiny
 
@@ -130,6 +133,31 @@ def test_droppers_before_the_decoder_give_what_they_give_on_the_layer_runner(fam
     generic, layers = ask(family, **options), tiny.vlm(family).ask(*tiny.QUESTIONS[0], eos_token_id=[], **options)
     assert generic.tokens == layers.tokens
     assert generic.stats.visual_tokens_kept == layers.stats.visual_tokens_kept
+
+
+@pytest.mark.parametrize("has_adapter", [True, False])
+def test_large_layers_are_packed_and_follow_their_weights(has_adapter, monkeypatch):
+    model, processor = tiny.build("llava", intermediate_size=1024, mlp_bias=True)
+    subject, inputs = model if has_adapter else GenericAdapter(model), tiny.inputs(processor, tiny.QUESTIONS[:2])
+    options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+    packed, pack = [], operators.packed_linear
+
+    def counting(module, kernel):
+        linear = pack(module, kernel)
+        return lambda hidden: packed.append(module) or linear(hidden)
+
+    monkeypatch.setattr(operators, "packed_linear", counting)
+    layer = model.model.language_model.layers[1].mlp.down_proj
+    for _ in range(2):
+        ours, stock = mm.generate(subject, **inputs, runtime="generic", **options), model.generate(**inputs, **options)
+        torch.testing.assert_close(torch.stack(ours.logits), torch.stack(stock.logits), atol=2e-4, rtol=0)
+        layer.weight.data.neg_()
+    assert (layer in packed) == (best_kernel() != PLAIN)
+
+    packed.clear()
+    layer.register_forward_hook(lambda *_: None)
+    mm.generate(subject, **inputs, runtime="generic", **options)
+    assert not packed
 
 
 def test_a_dropper_that_breaks_its_promise_is_stopped():

@@ -14,6 +14,7 @@ from mmdecode.checking.report import Mismatch
 from mmdecode.core import checksum, noise
 from mmdecode.core.prompt import Visual
 from mmdecode.runner import attention, decode, prefill, tuned
+from mmdecode.runner.kernels import packing
 from mmdecode.runner.stack import StackRuntime
 from tests.runner.test_rope import DYNAMIC
 from tests.support import tiny
@@ -194,9 +195,9 @@ def test_the_arithmetic_probes_notice_each_fault(monkeypatch):
 
 
 def test_packing_that_does_not_fit_is_logged_once(monkeypatch, caplog):
-    monkeypatch.setattr(tuned, "available_memory", lambda: 1000)
-    monkeypatch.setattr(tuned, "best_kernel", lambda: "onednn")
-    tuned._say_unpacked.cache_clear()
+    monkeypatch.setattr(packing, "available_memory", lambda: 1000)
+    monkeypatch.setattr(packing, "best_kernel", lambda: "onednn")
+    packing._say_unpacked.cache_clear()
     adapter = mm.wrap(*tiny.build("llava")).adapter
     assert [adapter.runtime().name for _ in range(2)] == ["tuned/plain"] * 2
     (record,) = (own for own in caplog.records if own.name == tuned.__name__)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,12 @@ from torch.overrides import TorchFunctionMode
 from mmdecode import compat
 from mmdecode.runner.kernels import native
 from mmdecode.runner.kernels.linears import PLAIN, best_kernel, works
+from mmdecode.runner.kernels.packing import kernel_for, packed_linear
+
+_LEAST_WEIGHTS = 2**16  # in a matrix that gains from another kernel
+_MANY_ROWS = 64
+
+Faster = Callable[..., Tensor | None]  # gives `None` where the stock operator must run
 
 
 class FastOperators(TorchFunctionMode):
@@ -21,17 +28,45 @@ class FastOperators(TorchFunctionMode):
     torch's default for matrix products, MKL, reaches a third of oneDNN's speed on AMD processors.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, faster: Mapping[Any, Faster] | None = None) -> None:
         super().__init__()
+        self._faster = faster or _FASTER
         self._cpu = not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _FASTER and self._cpu and args and all(part is None or _ordinary(part) for part in args):
-            result = _FASTER[func](*args, **kwargs)
+        if func in self._faster and self._cpu and args and all(part is None or _ordinary(part) for part in args):
+            result = self._faster[func](*args, **kwargs)
             if result is not None:
                 return result
         return func(*args, **kwargs)
+
+
+class PackedOperators:
+    """Calling it gives a context like `FastOperators`, in which the large linear layers of `modules` are packed.
+
+    Where there are none to pack, as on a GPU, the context does nothing: it costs a little for every operator.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        parts = {part for module in modules for part in module.modules() if type(part) is nn.Linear}
+        linears = [own for own in parts if _ordinary(own.weight) and own.weight.numel() >= _LEAST_WEIGHTS]
+        kernel = kernel_for(linears) if linears else PLAIN
+        # Each holds its weight, so that no other tensor comes to have that id.
+        self._packed = {
+            id(own.weight): (own.weight, own.bias, packed_linear(own, kernel)) for own in linears if kernel != PLAIN
+        }
+
+    def __call__(self) -> AbstractContextManager[Any]:
+        return FastOperators({**_FASTER, F.linear: self._linear}) if self._packed else nullcontext()
+
+    def _linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        _, own_bias, packed = self._packed.get(id(weight), (None, None, None))
+        if packed is not None and bias is own_bias and hidden.numel():
+            return packed(hidden)
+        # oneDNN rearranges the weights on each call, which only many rows repay.
+        is_long = hidden.shape[:-1].numel() >= _MANY_ROWS and weight.ndim == 2 and weight.is_contiguous()
+        return _linear(hidden, weight, bias) if is_long else None
 
 
 def _ordinary(value: Any) -> bool:
@@ -39,7 +74,7 @@ def _ordinary(value: Any) -> bool:
 
 
 def _linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    if not _ordinary(weight) or weight.numel() < 2**16 or best_kernel() == PLAIN or not works("onednn"):
+    if not _ordinary(weight) or weight.numel() < _LEAST_WEIGHTS or best_kernel() == PLAIN or not works("onednn"):
         return None
     return compat.onednn_linear()(hidden.contiguous(), weight, bias)
 
@@ -58,7 +93,7 @@ def _gelu(hidden: Tensor, approximate: str = "none") -> Tensor | None:
     return native.gelu_tanh(hidden) if fits else None
 
 
-_FASTER: dict[Any, Callable[..., Tensor | None]] = {
+_FASTER: dict[Any, Faster] = {
     F.linear: _linear,
     F.scaled_dot_product_attention: _attention,
     F.gelu: _gelu,
