@@ -70,6 +70,20 @@ def install_capturing_hooks(model: nn.Module) -> None:
     maybe_install_capturing_hooks(model)
 
 
+def keep_capturing_hooks_single(decoder: nn.Module) -> None:
+    """Before asking a decoder for its states. If an encoder inside it has its hooks already, it would get them again.
+
+    That encoder, as Phi-4-multimodal has one, would then report each layer twice, under stock `generate` too.
+    """
+    hooked = [own for own in decoder.modules() if getattr(own, "_output_capturing_hooks_installed", False)]
+    if hooked and decoder not in hooked:
+        before = {part: set(part._forward_hooks) for own in hooked for part in own.modules()}
+        install_capturing_hooks(decoder)
+        for part, keys in before.items():
+            for key in part._forward_hooks.keys() - keys:
+                del part._forward_hooks[key]
+
+
 _reporting_states = threading.RLock()
 
 
@@ -268,8 +282,10 @@ def enter_generation(model: Any, inputs: Mapping[str, Any]) -> tuple[Any, Tensor
         entered.append((model, input_ids, generation_config, rest))
         return input_ids
 
-    one_row = {"num_beams": 1, "num_return_sequences": 1, "max_new_tokens": 1, "max_length": None, "use_cache": True}
-    model.generate(**inputs, **one_row, custom_generate=capture)
+    one_row = {"num_beams": 1, "num_return_sequences": 1, "max_new_tokens": 1, "use_cache": True}
+    # The model's generation config may hold what the caller has overridden, or what the engine applies itself.
+    unset = dict.fromkeys(("max_length", "stop_strings", "cache_implementation", "prefill_chunk_size", "token_healing"))
+    model.generate(**inputs, **one_row, **unset, custom_generate=capture)
     return entered[0]
 
 

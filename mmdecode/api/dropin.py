@@ -52,6 +52,7 @@ def generate(
     with _ending(streamer):
         call = _Call(resolve(methods), seed, streamer, runtime, compile)
         adapter = adapt(model, processor)
+        options.pop(_LABELS, None)
         refuse(options)
         ids, mask = options.pop("input_ids", inputs), options.pop("attention_mask", None)
         is_batch = isinstance(ids, Tensor) and ids.ndim == 2
@@ -131,6 +132,7 @@ _ENCODER_OPTIONS = (
     "vision_aspect_ratio",
     "interpolate_pos_encoding",
 )
+_LABELS = "labels"  # PaliGemma's processor makes them for training, and stock `generate` ignores them too
 _ADDED_BY_GENERATE = ("attention_mask", "use_cache", "logits_to_keep")
 
 
@@ -161,7 +163,7 @@ def _refuse_forward_arguments(model: Any, ids: Tensor, arguments: Mapping[str, A
     refuse(own)
     given = {name for name, value in own.items() if value is not None and value is not False}
     as_configured = {name for name in _ENCODER_OPTIONS if own.get(name) == getattr(model.config, name, None)}
-    if dropped := given - {*known, *_ADDED_BY_GENERATE, *as_configured}:
+    if dropped := given - {*known, _LABELS, *_ADDED_BY_GENERATE, *as_configured}:
         raise UnsupportedError(
             f"{min(dropped)} is not supported: mmdecode passes no further arguments to the model's forward pass. "
             "Set it in the model's config if it is there, or use model.generate without mm.decoder."

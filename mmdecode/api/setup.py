@@ -5,6 +5,7 @@ transformers itself merges the configs and builds the processors and criteria, s
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -23,6 +24,7 @@ from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
 from mmdecode.engine.methods import beam_width
 from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
+from mmdecode.runner import changes
 
 _ARGUMENTS = (
     "generation_config",
@@ -104,6 +106,12 @@ class HFGenerationSetup:
         options: Mapping[str, Any],
     ) -> HFGenerationSetup:
         options = {**adapter.generation_defaults, **_checked(options, adapter)}
+        if changes.own_generate(adapter.model):
+            warnings.warn(
+                f"{type(adapter.model).__name__} has a `generate` of its own, and any options that it sets are not "
+                "applied here. Pass them yourself, or call it with custom_generate=mm.decoder(...).",
+                stacklevel=1,
+            )
         config = options.get("generation_config") or adapter.generator.generation_config
         if width := beam_width(methods, options.get("num_beams")):
             options["num_beams"] = width

@@ -47,7 +47,6 @@ class Answering:
         chats = [conversation(list(images), text, None)[0] for images, text in questions]
         fitted = [[self.adapter.fit(image, self.max_side) for image in images] for images, _ in questions]
         batch = self.adapter.process(chats, [[image for image, _ in own] for own in fitted], **fitted[0][0][1])
-        batch.pop("labels", None)  # PaliGemma's processor makes them for training
         return batch.to(self.adapter.device, dtype=self.vlm.model.dtype)
 
     @cached_property

@@ -29,6 +29,7 @@ class Drawing:
         return run
 
     def agreement(self) -> str:
+        expect(len(self.pictures) > 1, "there are no pictures to compare")
         plain, drafted = self.pictures[()], self.pictures["jacobi",]
         first, second = (torch.as_tensor(picture.tokens).flatten() for picture in (plain, drafted))
         equal = int((first == second).cumprod(0).sum())

@@ -67,6 +67,11 @@ def patched_instance(module: nn.Module) -> bool:
     return forward is not None and not restored
 
 
+def own_generate(model: Any) -> bool:
+    """Whether its `generate` is the user's, or remote code."""
+    return _foreign(getattr(model, "generate", None))
+
+
 def own_attention(config: Any, attention: nn.Module) -> bool:
     """Whether the attention function that the config selects is the user's."""
     name = compat.attention_implementation(config)

@@ -20,6 +20,7 @@ from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt, Visual
 from mmdecode.core.state import RequestState
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
+from mmdecode.runner.layer_spec import NeedsOwnForward
 from mmdecode.speculative.draft_runner import DraftRunner
 from mmdecode.speculative.dynamic_tree import grow
 
@@ -98,7 +99,12 @@ class Following(Proposer):
     def __init__(self, method: DraftModel, engine: MethodContext) -> None:
         self.method, self.target = method, VisionAdapter.of(engine.adapter)
         self.small = method.small(self.target)
-        self.runner = DraftRunner(self.small, lambda row: self.small.prefix(self._prompt(row)))
+        try:
+            self.runner = DraftRunner(self.small, lambda row: self.small.prefix(self._prompt(row)))
+        except NeedsOwnForward as obstacle:
+            raise UnsupportedError(
+                f"{method.name}'s small model cannot score trees: {obstacle}. Use another small model, or NGram."
+            ) from None
         self._price = 0.0  # of the small model's first token for an image, as a share of the target's
         if isinstance(small := self.small, VisionAdapter):
             parts = ((small.encoder, self.target.encoder), (small.decoder, self.target.decoder))

@@ -168,6 +168,78 @@ def test_beams_and_end_tokens_equal_stock(kind):
         assert mm.generate(model, **inputs, max_new_tokens=6, **options).tolist() == stock.tolist()
 
 
+@pytest.mark.parametrize("kind", ["lighton_ocr", "llava_next_video"])
+def test_noise_does_not_depend_on_the_padding_of_a_prepared_batch(kind):
+    own, options = specimen(kind), {"methods": "vcd", "max_new_tokens": 1, "output_scores": True}
+    together = mm.generate(
+        own.model, **own.inputs(tiny.QUESTIONS[:2]), seed=[0, 1], return_dict_in_generate=True, **options
+    )
+    for row, question in enumerate(tiny.QUESTIONS[:2]):
+        alone = mm.generate(own.model, **own.inputs([question]), seed=[row], return_dict_in_generate=True, **options)
+        torch.testing.assert_close(together.scores[0][row], alone.scores[0][0], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("configured", "given"),
+    [
+        ({"prefill_chunk_size": 4}, {"prefill_chunk_size": None}),
+        ({"cache_implementation": "static"}, {"cache_implementation": "dynamic"}),
+        ({"stop_strings": ["never"]}, {}),
+    ],
+    ids=["chunks", "cache", "stop strings"],
+)
+def test_the_models_generation_config_does_not_get_past_the_caller(configured, given):
+    own = zoo.build("paligemma")
+    own.model.generation_config.update(**configured)
+    options = {"max_new_tokens": LENGTH, "tokenizer": own.processor.tokenizer, **given}
+    assert (
+        mm.generate(own.model, **own.inputs(), **options).tolist()
+        == own.model.generate(**own.inputs(), **options).tolist()
+    )
+
+
+def test_a_generate_of_the_users_own_is_not_passed_over_in_silence():
+    own = zoo.build("paligemma")
+    stock = own.model.generate
+    own.model.generate = lambda **options: stock(**options, suppress_tokens=[9])
+    with pytest.warns(UserWarning, match="`generate` of its own"):
+        mm.generate(own.model, **own.inputs(), max_new_tokens=1)
+
+
+def test_phi4_which_is_listed_as_a_language_model(tmp_path):
+    """Its placeholder is named in the encoder's config, and its encoder lies inside its decoder."""
+    small = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    sound = {"num_blocks": 1, "ext_pw_out_channel": 32, "depthwise_separable_out_channel": 32, "nemo_conv_channels": 32}
+    sight = {"num_hidden_layers": 2, "image_size": 16, "patch_size": 4, "crop_size": 16, "image_token_id": 4}
+    tokens = tiny.tokenizer("<image>", "<audio>")
+    config = tf.Phi4MultimodalConfig(
+        **tiny.text_config(tokens), vision_config=small | sight, audio_config=small | sound | {"audio_token_id": 5}
+    )
+    model = tiny.randomise(tf.AutoModelForCausalLM.from_config(config), tokens)
+    inputs = {
+        "input_ids": torch.tensor([[2, 9, *[4] * 13, 10, 11]]),
+        "image_pixel_values": torch.linspace(-2, 2, 1536).view(1, 2, 3, 16, 16),
+        "image_sizes": torch.tensor([[16, 16]]),
+        "image_attention_mask": torch.ones(1, 2, 4, 4),
+    }
+    options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_scores": True}
+    output = mm.generate(model, **inputs, methods=mm.M3ID(rate=1, beta=0), **options)
+    written = output.sequences[0, -2:].tolist()
+    seeing, blind = (
+        logits_along(model, own, written) for own in (inputs, {"input_ids": torch.tensor([[2, 9, 10, 11]])})
+    )
+    assert_same_distribution(output.scores[1][0], (seeing + math.expm1(1) * (seeing - blind))[1])
+
+    mm.generate(model, **inputs, methods="dola", max_new_tokens=2)
+    assert torch.equal(logits_along(model, inputs, written), seeing)
+
+
+def test_idefics_takes_two_images():
+    own = specimen("idefics")
+    stock = own.model.generate(**own.inputs(tiny.QUESTIONS[2:3]), max_new_tokens=3)
+    assert wrapped("idefics").ask(*tiny.QUESTIONS[2], max_new_tokens=3).tokens == stock[0, -3:].tolist()
+
+
 def test_it_leaves_no_state_on_the_model_and_serves_threads():
     own = zoo.build("paddleocr_vl")
     vlm, questions = mm.wrap(own.model, own.processor), tiny.QUESTIONS[:3] * 2
@@ -189,7 +261,6 @@ def test_half_precision_and_a_model_without_a_chat_template():
     own = zoo.build("paligemma")
     own.processor.chat_template = None
     inputs = own.processor(text=f"<image>{TEXT}", images=IMAGES, return_tensors="pt").to(torch.bfloat16)
-    inputs.pop("labels")
     stock = own.model.to(torch.bfloat16).generate(**inputs, max_new_tokens=LENGTH)
     assert (
         mm.wrap(own.model, own.processor).ask(IMAGES, TEXT, max_new_tokens=LENGTH).tokens == stock[0, -LENGTH:].tolist()
@@ -220,6 +291,13 @@ def test_other_refusals_say_what_would_work():
     own = specimen("aya_vision")
     with pytest.raises(UnsupportedError, match=r"picture itself.*vlm\.ask"):
         mm.generate(own.model, **own.inputs(tiny.QUESTIONS[1:2]), methods="ritual", processor=own.processor)
+    with pytest.raises(UnsupportedError, match="no question with 0 images"):
+        wrapped("paligemma").ask(None, TEXT)
+    unnamed = zoo.build("vipllava")
+    adapter = GenericAdapter(unnamed.model)
+    adapter._marks = frozenset()
+    with pytest.raises(UnsupportedError, match="Finding the image"):
+        mm.generate(adapter, **unnamed.inputs(), methods="m3id")
     with pytest.raises(UnsupportedError, match="show_kept"):
         wrapped("aya_vision").ask(IMAGES, show_kept=True)
     with pytest.raises(mm.MMDecodeError, match="no image came"):
@@ -242,10 +320,10 @@ def test_drafters_that_are_models(tmp_path):
     assert answers[0].tokens == answers[1].tokens
     with pytest.raises(UnsupportedError, match="DraftModel can show the images"):
         vlm.ask(IMAGES, methods=mm.DraftModel(vlm))
+    for number in range(4):
+        tiny.picture(number).save(tmp_path / f"{number}.png")
     with pytest.raises(UnsupportedError, match="needs an adapter"):
-        tiny.picture(0).save(tmp_path / "a.png")
-        tiny.picture(1).save(tmp_path / "b.png")
-        mm.train_drafter([tmp_path / "a.png", tmp_path / "b.png"], tmp_path / "drafter", model=vlm)
+        mm.train_drafter(tmp_path, tmp_path / "drafter", model=vlm)
 
 
 def test_an_encoder_decoder_is_refused_before_its_weights_are_read(tmp_path):

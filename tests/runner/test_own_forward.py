@@ -155,6 +155,8 @@ def test_large_layers_are_packed_and_follow_their_weights(has_adapter, monkeypat
     assert (layer in packed) == (best_kernel() != PLAIN)
 
     packed.clear()
+    with torch.autocast("cpu"):
+        mm.generate(subject, **inputs, runtime="generic", **options)
     layer.register_forward_hook(lambda *_: None)
     mm.generate(subject, **inputs, runtime="generic", **options)
     assert not packed

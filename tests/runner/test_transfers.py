@@ -13,7 +13,7 @@ from mmdecode.checking import device as probes
 from mmdecode.checking.report import Mismatch
 from mmdecode.core import checksum, noise
 from mmdecode.core.prompt import Visual
-from mmdecode.runner import attention, decode, prefill, tuned
+from mmdecode.runner import attention, decode, prefill
 from mmdecode.runner.kernels import packing
 from mmdecode.runner.stack import StackRuntime
 from tests.runner.test_rope import DYNAMIC
@@ -200,5 +200,5 @@ def test_packing_that_does_not_fit_is_logged_once(monkeypatch, caplog):
     packing._say_unpacked.cache_clear()
     adapter = mm.wrap(*tiny.build("llava")).adapter
     assert [adapter.runtime().name for _ in range(2)] == ["tuned/plain"] * 2
-    (record,) = (own for own in caplog.records if own.name == tuned.__name__)
+    (record,) = (own for own in caplog.records if own.name == packing.__name__)
     assert record.levelname == "WARNING" and "does not fit in memory" in record.getMessage()

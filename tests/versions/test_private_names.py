@@ -20,6 +20,7 @@ from tests.versions.releases import RELEASE, excuse
 OURS = {"_config"}
 # The last minor release that is known to lack each.
 LATER = {"_is_user_defined": (5, 12), "_prepare_position_ids_for_generation": (5, 0)}
+LATER["_output_capturing_hooks_installed"] = (5, 0)
 
 
 def model():
@@ -33,6 +34,12 @@ def entered():
     inputs = {"input_ids": torch.tensor([[9, 10]]), keyword: DynamicCache()}
     _, _, config, arguments = compat.enter_generation(model(), inputs)
     return config, arguments[keyword]
+
+
+def reporting():
+    model, processor = tiny.build("llava")
+    model(**tiny.inputs(processor), output_hidden_states=True)
+    return model.model.language_model
 
 
 def dispatched():
@@ -58,6 +65,7 @@ OWNERS = {
     **owners(lambda: torch._C, "_cuda_endAllocateToPool"),
     **owners(lambda: torch.cpu, "_is_avx512_bf16_supported"),
     **owners(lambda: torch.ops.mkldnn, "_reorder_linear_weight _linear_pointwise"),
+    **owners(reporting, "_output_capturing_hooks_installed"),
     **owners(dispatched, "_hf_hook _old_forward"),
     **owners(lambda: PartialState, "_reset_state"),
 }

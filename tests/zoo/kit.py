@@ -38,7 +38,7 @@ class Specimen:
     def inputs(self, questions=tiny.QUESTIONS[:1]):
         """The left-padded batch for (images, text) pairs."""
         batch = tf.BatchFeature(dict(self.lay_out(questions))).to(torch.float32)  # Llama 4's pixels are bfloat16
-        return {name: value for name, value in batch.items() if name != "labels"}
+        return dict(batch)
 
 
 def recipe(*kinds):

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedConfig
 
 from mmdecode import compat
 from mmdecode.adapters.features import Features
@@ -30,11 +30,13 @@ from mmdecode.runner.layer_spec import NeedsOwnForward
 from mmdecode.runner.stack import home
 
 # Names of the tokens that stand for an image, and of those that a processor puts around and between its parts.
-_PLACEHOLDER = re.compile(r"(image|image_patch|image_placeholder|media_placeholder)(_token)?_(id|index)")
+_PLACEHOLDER = re.compile(r"(image|image_patch|image_placeholder|img_context|media_placeholder)(_token)?_(id|index)")
 _DELIMITER = re.compile(r"(\w*(image|vision|patch)\w*|[be]oi)_token_(id|index)")
-_DELIMITER_TEXT = re.compile(r"ima?ge?|vision|media|patch|tile|slice|row_\d|^<?\|?[be]oi", re.IGNORECASE)
+_DELIMITER_TEXT = re.compile(
+    r"ima?ge?|vision|media|patch|tile|slice|row_\d|^<?\|?[be]oi|^\|NEWLINE|^<im_", re.IGNORECASE
+)
 _PLACES = "image_embeds_position_mask"  # Kosmos fills its images' places with ordinary ids
-_LONGEST_GAP = 8  # tokens without a letter between two parts of an image, such as line breaks and numbers
+_GAP = re.compile(r"[\W\d]{0,8}")  # what may stand between two parts of an image: line breaks and numbers
 # Their processors put the images' markers before the text themselves.
 _ADDS_MARKERS = frozenset({"blip-2", "instructblip", "fuyu", "kosmos-2", "kosmos-2.5"})
 _NOT_INPUTS = frozenset({"input_ids", "attention_mask", "position_ids", "inputs_embeds", "labels", "use_cache"})
@@ -59,8 +61,9 @@ class GenericAdapter(VisionAdapter):
             self.processor = processor
 
     def _configured(self, names: re.Pattern[str]) -> frozenset[int]:
-        config = self.model.config
-        values = [getattr(config, name) for name in (*vars(config), *config.attribute_map) if names.fullmatch(name)]
+        configs = (self.model.config, getattr(self.model.config, "vision_config", None))
+        settings = [(own, name) for own in configs if isinstance(own, PreTrainedConfig) for name in vars(own)]
+        values = [getattr(own, name) for own, name in settings if names.fullmatch(name)]
         return frozenset(value for value in values if isinstance(value, int))
 
     @cached_property
@@ -119,6 +122,8 @@ class GenericAdapter(VisionAdapter):
         if piece.inputs is None:
             self._refuse("A branch that is built from embeddings")
         inputs = {name: own.to(self.device) if isinstance(own, Tensor) else own for name, own in piece.inputs.items()}
+        if hidden_states:
+            compat.keep_capturing_hooks_single(self.decoder)
         if any(map(PIXELS.fullmatch, inputs)):
             output = stepping.first_pass(self.model, inputs, past, hidden_states)
         else:
@@ -150,7 +155,9 @@ class GenericAdapter(VisionAdapter):
         shown = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
         per_token = {name: given.pop(name) for name in [*given] if is_per_token(name, given[name], ids)}
         if _PLACES in per_token and per_token[_PLACES].to(shown.device)[~shown].any():
-            raise UnsupportedError(f"{_PLACES} puts an image on padding. Give one row at a time, or use ask_many.")
+            raise UnsupportedError(
+                f"{_PLACES} puts an image on padding. Give one row at a time, with its attention_mask."
+            )
 
         tokens = [sum(token in self.placeholders for token in row) for row in rows]
         # Between two images, or only between two parts of one, may stand a delimiter.
@@ -183,13 +190,19 @@ class GenericAdapter(VisionAdapter):
         return str(marker) * images + plain_text(messages)
 
     def group_images(self, images: Sequence[Sequence[Image]]) -> list[Any]:
-        """Every processor takes one prompt's images as a flat list, and some take no other."""
-        return list(images[0]) if len(images) == 1 else super().group_images(images)
+        """GOT-OCR takes a nested list for the pages of one document."""
+        is_flat = self.model.config.model_type == "got_ocr2"
+        return [image for own in images for image in own] if is_flat else super().group_images(images)
 
     def chat(self, messages: Messages, images: Sequence[Image], max_side: int | None = None) -> Prompt:
         self.check_text(messages)
         sources = tuple(self.fit(image, max_side)[0] for image in images)
-        inputs = self.process([messages], [sources]).to(dtype=self.model.dtype)
+        try:
+            inputs = self.process([messages], [sources]).to(dtype=self.model.dtype)
+        except ValueError as error:
+            raise UnsupportedError(
+                f"The processor of {type(self.model).__name__} takes no question with {len(sources)} images: {error}"
+            ) from error
         (prompt,) = self.split(inputs["input_ids"], inputs.get("attention_mask"), inputs)
         takes_places = self.placeholders or hasattr(self.model.config, "video_token_id")
         if sources and not (prompt.images and (prompt.images[0].tokens or not takes_places)):
@@ -210,17 +223,23 @@ class GenericAdapter(VisionAdapter):
         return frozenset(token for text, token in added.items() if _DELIMITER_TEXT.search(text))
 
     def spans(self, prompt: Prompt) -> list[slice]:
-        """Of each image, or of several that follow each other. One that has no tokens stands before the text."""
+        """Of each image, or of several that follow each other."""
+        if not prompt.images:
+            return []
+        if self.model.config.model_type == "git":  # its image has no tokens, and stands before the text
+            return [slice(0, 0)]
         marked = torch.isin(torch.tensor(prompt.ids), torch.tensor([*self._marks, *self._delimiters]))
         if (places := self._per_token(prompt).get(_PLACES)) is not None:
             marked |= places[0].cpu() != 0
         parts = runs(marked.tolist())
-        spans = parts[:1] or [slice(0, 0)]
+        if not parts:
+            self._refuse("Finding the image among tokens that neither the config nor the tokenizer names")
+        spans = parts[:1]
         for earlier, part in pairwise(parts):
             gap = prompt.ids[earlier.stop : part.start]
-            is_inside = len(gap) <= _LONGEST_GAP and self._delimiters and not any(map(str.isalpha, self.text(gap)))
+            is_inside = self._delimiters and _GAP.fullmatch(self.text(gap))
             spans.append(slice(spans.pop().start, part.stop) if is_inside else part)
-        return spans if prompt.images else []
+        return spans
 
     def transformed(self, visual: Visual, transform: Callable[[Image], Image]) -> Visual:
         if not isinstance(visual, Images) or not visual.sources:
@@ -255,5 +274,5 @@ class GenericAdapter(VisionAdapter):
     def _refuse(self, work: str) -> NoReturn:
         raise UnsupportedError(
             f"{work} needs an adapter, and this {self.model.config.model_type} model has none. "
-            "VCD, RITUAL, ICD, M3ID, DeCo and DoLa work without one."
+            "VCD, RITUAL, DeCo and DoLa work without one."
         )

@@ -49,6 +49,8 @@ class _Batch:
             share[name] = share[name][..., part] if self._is_strip(name) else share[name][part]
             if part.start == part.stop:
                 del share[name]
+        if isinstance(share.get("image_sizes"), Tensor) and "pixel_values" in share:
+            share["pixel_values"] = _without_padding(share["pixel_values"], share["image_sizes"])
         return share
 
     def _is_strip(self, name: str) -> bool:
@@ -86,6 +88,15 @@ class _Batch:
                 for sizes in _sizes(self.inputs[table]):
                     if unit * sum(sizes) == length:
                         yield [unit * sum(sizes[:cut]) for cut in cuts]
+
+
+def _without_padding(pixels: Tensor, sizes: Tensor) -> Tensor:
+    """Less the zeros that only larger images in other rows called for. They would change a guide's noise."""
+    if pixels.ndim == 5:  # [images, tiles, 3, side, side]
+        return pixels[:, : len(pixels[0]) - int(pixels.flatten(2).any(2).any(0).flip(0).long().argmax())]
+    height, width = sizes.amax(0).tolist()
+    is_padding = not (pixels[..., height:, :].any() or pixels[..., width:].any())
+    return pixels[..., :height, :width] if is_padding else pixels
 
 
 def _has_items(value: Any) -> bool:

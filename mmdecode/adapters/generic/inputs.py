@@ -36,7 +36,7 @@ def parameters(kind: Any) -> frozenset[str]:
 
 def refuse_other_media(inputs: Mapping[str, Any]) -> None:
     for name, value in inputs.items():
-        if isinstance(value, Tensor) and _OTHER_MEDIA.search(name):
+        if isinstance(value, Tensor) and value.numel() and _OTHER_MEDIA.search(name):
             raise UnsupportedError(
                 f"{name} is not supported: mmdecode takes text and images. Use model.generate for it."
             )

@@ -51,7 +51,7 @@ class PackedOperators:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         parts = {part for module in modules for part in module.modules() if type(part) is nn.Linear}
         linears = [own for own in parts if _ordinary(own.weight) and own.weight.numel() >= _LEAST_WEIGHTS]
-        kernel = kernel_for(linears) if linears else PLAIN
+        kernel = kernel_for(linears) if linears and not torch.is_autocast_enabled("cpu") else PLAIN
         # Each holds its weight, so that no other tensor comes to have that id.
         self._packed = {
             id(own.weight): (own.weight, own.bias, packed_linear(own, kernel)) for own in linears if kernel != PLAIN
