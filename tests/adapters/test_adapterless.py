@@ -64,6 +64,7 @@ def test_vcd_noises_every_pixel_tensor_and_needs_no_processor(kind, monkeypatch)
         )
         tokens, scores = guided(kind, mm.VCD(beta=0))
     clean = own.inputs()
+    clean.pop("labels", None)  # PaliGemma's processor adds them for training
     noised = {name: given[1][name] for name in clean}
     colours = {name for name, value in clean.items() if "pixel_values" in name or name == "flattened_patches"}
     assert {name for name in clean if not torch.equal(clean[name], noised[name])} == colours

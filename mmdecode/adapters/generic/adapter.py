@@ -194,6 +194,14 @@ class GenericAdapter(VisionAdapter):
         is_flat = self.model.config.model_type == "got_ocr2"
         return [image for own in images for image in own] if is_flat else super().group_images(images)
 
+    def process(self, chats: Sequence[Messages], images: Sequence[Sequence[Image]], **options: Any) -> Any:
+        if self.model.config.model_type != "idefics":
+            return super().process(chats, images, **options)
+        # Images that come apart from the text would stand after the question, whose tokens could not see them.
+        interleaved = [[*own, self.render(messages)] for own, messages in zip(images, chats, strict=True)]
+        with self.processing:
+            return self.processor(text=interleaved, padding=True, padding_side="left", return_tensors="pt", **options)
+
     def chat(self, messages: Messages, images: Sequence[Image], max_side: int | None = None) -> Prompt:
         self.check_text(messages)
         sources = tuple(self.fit(image, max_side)[0] for image in images)
