@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -54,6 +55,17 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(params=tiny.FAMILIES)
 def family(request):
     return request.param
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="every family, method and search, not only every pair")
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the millions of objects that importing torch and transformers has made."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_collection_modifyitems(items):

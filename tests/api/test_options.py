@@ -65,7 +65,7 @@ def test_every_other_argument_of_the_model_is_refused(family):
     batch = tiny.inputs(processor)
     encoders = [getattr(model.base_model, f"get_{kind}_features", None) for kind in ("image", "video")]
     names = {name for own in (model.forward, *filter(None, encoders)) for name in inspect.signature(own).parameters}
-    harmless = {"kwargs", "use_cache", "logits_to_keep", *tiny.vlm(family).adapter.inputs, *batch}
+    harmless = {"kwargs", "labels", "use_cache", "logits_to_keep", *tiny.vlm(family).adapter.inputs, *batch}
     values = {
         "position_ids": 2 * torch.arange(batch["input_ids"].shape[1])[None],
         "cache": tf.DynamicCache(),
@@ -87,6 +87,15 @@ def test_every_other_argument_of_the_model_is_refused(family):
         else:
             with pytest.raises(UnsupportedError, match=name):
                 model.generate(**given, custom_generate=mm.decoder())
+
+
+def test_labels_change_nothing_as_in_stock(family):
+    model, processor = tiny.shared(family)
+    batch = tiny.inputs(processor)
+    given = {**batch, "labels": batch["input_ids"], **SHORT}
+    stock = model.generate(**given)
+    assert torch.equal(mm.generate(model, **given), stock)
+    assert torch.equal(model.generate(**given, custom_generate=mm.decoder()), stock)
 
 
 class Streamer:
