@@ -159,9 +159,14 @@ class VisionAdapter(Inspectable):
             )
         return str(self.processor.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
 
-    def group_images(self, images: Sequence[Sequence[Image.Image]]) -> list[Any]:
-        """Each prompt's images, as the processor takes them."""
-        return [list(own) for own in images]
+    def processor_inputs(self, texts: list[str], images: Sequence[Sequence[Image.Image]]) -> dict[str, Any]:
+        """Each prompt's text and images, as the processor takes them."""
+        bos = self.processor.tokenizer.bos_token
+        return {
+            "text": texts,
+            "images": [list(own) for own in images] if any(images) else None,
+            "add_special_tokens": not (bos and texts[0].startswith(bos)),
+        }
 
     def pieces(self, visual: Visual) -> list[Visual]:
         """The parts of an image that are best encoded, and remembered, one at a time."""
@@ -313,11 +318,9 @@ class VisionAdapter(Inspectable):
     def process(self, chats: Sequence[Messages], images: Sequence[Sequence[Image.Image]], **options: Any) -> Any:
         """The processor's batch, as the model's own `generate` takes it."""
         with self.processing:
-            texts, bos = [self.render(messages) for messages in chats], self.processor.tokenizer.bos_token
+            texts = [self.render(messages) for messages in chats]
             return self.processor(
-                text=texts,
-                images=self.group_images(images) if any(images) else None,
-                add_special_tokens=not (bos and texts[0].startswith(bos)),
+                **self.processor_inputs(texts, images),
                 return_tensors="pt",
                 **({"padding": True, "padding_side": "left"} if len(texts) > 1 else {}),
                 **options,

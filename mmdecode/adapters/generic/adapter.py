@@ -189,18 +189,14 @@ class GenericAdapter(VisionAdapter):
         marker = "" if self.model.config.model_type in _ADDS_MARKERS else getattr(self.processor, "image_token", "")
         return str(marker) * images + plain_text(messages)
 
-    def group_images(self, images: Sequence[Sequence[Image]]) -> list[Any]:
-        """GOT-OCR takes a nested list for the pages of one document."""
-        is_flat = self.model.config.model_type == "got_ocr2"
-        return [image for own in images for image in own] if is_flat else super().group_images(images)
-
-    def process(self, chats: Sequence[Messages], images: Sequence[Sequence[Image]], **options: Any) -> Any:
-        if self.model.config.model_type != "idefics":
-            return super().process(chats, images, **options)
-        # Images that come apart from the text would stand after the question, whose tokens could not see them.
-        interleaved = [[*own, self.render(messages)] for own, messages in zip(images, chats, strict=True)]
-        with self.processing:
-            return self.processor(text=interleaved, padding=True, padding_side="left", return_tensors="pt", **options)
+    def processor_inputs(self, texts: list[str], images: Sequence[Sequence[Image]]) -> dict[str, Any]:
+        kind = self.model.config.model_type
+        if kind == "idefics":  # it would put separate images after the question, whose tokens could not see them
+            return {"text": [[*own, text] for own, text in zip(images, texts, strict=True)]}
+        inputs = super().processor_inputs(texts, images)
+        if kind == "got_ocr2" and any(images):  # it takes a nested list for the pages of one document
+            inputs["images"] = [image for own in images for image in own]
+        return inputs
 
     def chat(self, messages: Messages, images: Sequence[Image], max_side: int | None = None) -> Prompt:
         self.check_text(messages)
