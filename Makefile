@@ -8,7 +8,7 @@ INSTALL := -m pip install --quiet --no-compile
 # Compiling only the modules that get imported is minutes quicker than having pip compile them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-exhaustive lint compat compat-oldest compat-middle compat-transformers gpu
+.PHONY: setup demo test lint compat compat-oldest compat-middle compat-transformers gpu
 
 setup: $(VENV)/.ready
 
@@ -20,9 +20,6 @@ $(VENV)/.ready: pyproject.toml
 # One single-threaded worker per core: the test models are too small to use more.
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
-
-test-exhaustive:
-	PYTEST_ADDOPTS=--exhaustive $(MAKE) test
 
 lint: setup
 	$(BIN)/ruff check .

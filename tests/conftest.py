@@ -57,10 +57,6 @@ def family(request):
     return request.param
 
 
-def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="every family, method and search, not only every pair")
-
-
 def pytest_collection_finish():
     """Spare the garbage collector the millions of objects that importing torch and transformers has made."""
     gc.collect()
