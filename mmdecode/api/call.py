@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.drafting import check_draft, default_drafter
 from mmdecode.api.inputs import InputProcessor
 from mmdecode.api.specs import Methods
-from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.encoder_cache import EncoderCache, footprint
+from mmdecode.core.identity import is_own
 from mmdecode.core.method import Method
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.request import Request
 from mmdecode.engine.config import EngineConfig
 from mmdecode.engine.engine import Engine
 from mmdecode.errors import require
+from mmdecode.utils.look_ahead import Prepared, look_ahead
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_LOOK_AHEAD_BYTES = 2**27  # of prepared images that wait for a place in the batch
+_CALLERS_CODE = frozenset({"logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "tokenizer"})
 
 # For an engine that ends with its call: any error is the call's, and no later question will repeat an answer.
 ONE_CALL = EngineConfig(cache_answers=False, isolate_errors=False, detokenize=False)
@@ -60,3 +69,15 @@ class Call(InputProcessor):
 
     def run(self, requests: Iterable[Request]) -> Iterator[RequestOutput]:
         return self.engine.run(requests)
+
+    def preparing(
+        self, prepare: Callable[[T], R], items: Iterable[T]
+    ) -> AbstractContextManager[Iterator[Prepared[T, R]]]:
+        """`items` with what `prepare` makes of them, up to a batch ahead of the model. No thread outlives the block."""
+        depth = 0 if self._runs_callers_code() else self.engine.config.max_requests
+        return closing(look_ahead(prepare, items, depth=depth, room=_LOOK_AHEAD_BYTES, size=footprint))
+
+    def _runs_callers_code(self) -> bool:
+        """Such code may use the tokenizer without the adapter's lock, which fails while another thread is in it."""
+        has_plug_in = not all(is_own(type(method)) for method in self.methods)
+        return has_plug_in or not _CALLERS_CODE.isdisjoint(self.options)

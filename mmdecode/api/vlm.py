@@ -112,8 +112,12 @@ class VLM:
         pairs = _pairs(images, prompts)
         call = Call(self.adapter, len(pairs) > 1, batch_size=batch_size, **options)
         seeds = row_seeds(seed, len(pairs))
-        requests = (call.ask(*pair, seeds[index], tag=index) for index, pair in enumerate(pairs))
-        answers = {output.tag: call.answer(output) for output in call.run(requests)}
+        with call.preparing(lambda pair: call.prompt(*pair), pairs) as prepared:
+            requests = (
+                call.request(entry.result(), seeds[index], created=entry.start_time(), tag=index)
+                for index, entry in enumerate(prepared)
+            )
+            answers = {output.tag: call.answer(output) for output in call.run(requests)}
         return [answers[index] for index in range(len(pairs))]
 
 

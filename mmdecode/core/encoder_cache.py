@@ -1,5 +1,6 @@
 """A bounded store for work that several requests share, above all encoded images."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import fields, is_dataclass
@@ -29,11 +30,14 @@ def footprint(value: object) -> int:
 
 
 class EncoderCache:
-    """Least-recently-used values for one model whose weights do not change meanwhile. Not for several threads.
+    """Least-recently-used values for one model whose weights do not change meanwhile.
 
     It holds `limit` bytes in `entries` values at most. Large values cannot push small ones out of half of that room:
     an image's pixels can be a hundred times the size of its encoding, which is dearer to make again.
     """
+
+    # A run looks its next prompts up on a second thread. The lock is the class's, so that a cache can be copied.
+    _lock = threading.RLock()
 
     def __init__(self, limit: int = 2**30, entries: int = 2**16) -> None:
         self.limit, self.entries = limit, entries
@@ -45,13 +49,18 @@ class EncoderCache:
         return sum(self._used)
 
     def get(self, key: Hashable) -> Any:
-        for pool in self._pools:
-            if key in pool:
-                pool.move_to_end(key)
-                return pool[key][0]
+        with self._lock:
+            for pool in self._pools:
+                if key in pool:
+                    pool.move_to_end(key)
+                    return pool[key][0]
         return None
 
     def put(self, key: Hashable, value: object) -> None:
+        with self._lock:
+            self._store(key, value)
+
+    def _store(self, key: Hashable, value: object) -> None:
         for kind, pool in enumerate(self._pools):
             self._used[kind] -= pool.pop(key, (None, 0))[1]
         size = footprint(value) + _ENTRY_BYTES
@@ -69,9 +78,10 @@ class EncoderCache:
         self._used[kind] -= self._pools[kind].popitem(last=False)[1][1]
 
     def clear(self) -> None:
-        for pool in self._pools:
-            pool.clear()
-        self._used = [0, 0]
+        with self._lock:
+            for pool in self._pools:
+                pool.clear()
+            self._used = [0, 0]
 
 
 def recall(memory: EncoderCache | None, key: Callable[[], Hashable], make: Callable[[], T]) -> T:

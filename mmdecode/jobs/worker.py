@@ -17,6 +17,7 @@ from mmdecode.core.host import send
 from mmdecode.core.method import Method
 from mmdecode.core.noise import derive
 from mmdecode.core.outputs import RequestOutput
+from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
 from mmdecode.core.results import Choice
 from mmdecode.engine.config import EngineConfig
@@ -25,8 +26,10 @@ from mmdecode.jobs.prompts import Prompts
 from mmdecode.jobs.settings import Settings
 from mmdecode.jobs.tasks import Task, jsonable
 from mmdecode.speculative import NGram
+from mmdecode.utils.look_ahead import Prepared
 
 Report = Callable[[int, dict[str, Any]], None]  # takes a task's number and its result
+PreparedTask = Prepared[Task, tuple[Prompt, bytes]]
 
 _SAVE_SECONDS = 60.0  # between saves of the draft table
 
@@ -111,13 +114,14 @@ class Worker:
         """Report each task once, as it finishes: with an `answer`, or with an `error` of its own."""
         scheduler = self.engine.scheduler
         batch_size = scheduler.max_requests
-        for output in self.engine.run(self._requests(tasks, report)):
-            report(output.tag, self._result(output))
-            if scheduler.max_requests < batch_size:
-                self.notify(f"Out of memory; going on with batches of {scheduler.max_requests}.")
-            batch_size = scheduler.max_requests
-            if time.monotonic() - self._saved > _SAVE_SECONDS:
-                self.save_table()
+        with self.call.preparing(self._prepare, tasks) as prepared:
+            for output in self.engine.run(self._requests(prepared, report)):
+                report(output.tag, self._result(output))
+                if scheduler.max_requests < batch_size:
+                    self.notify(f"Out of memory; going on with batches of {scheduler.max_requests}.")
+                batch_size = scheduler.max_requests
+                if time.monotonic() - self._saved > _SAVE_SECONDS:
+                    self.save_table()
         self.engine.executor.prefix_cache.clear()  # the next tasks are about other photos
 
     def save_table(self) -> None:
@@ -131,10 +135,15 @@ class Worker:
             except OSError as error:
                 self.table_error = error
 
-    def _requests(self, tasks: Iterable[Task], report: Report) -> Iterator[Request]:
-        for task in tasks:
+    def _prepare(self, task: Task) -> tuple[Prompt, bytes]:
+        """Its prompt and the hash of its photos. This runs on the look-ahead thread."""
+        return self._prompts.make(task.photos, task.prompt), self._prompts.content(task.photos)
+
+    def _requests(self, prepared: Iterable[PreparedTask], report: Report) -> Iterator[Request]:
+        for entry in prepared:
+            task = entry.item
             try:
-                request = self._request(task)
+                request = self._request(entry)
             except ValueError as error:  # processors refuse odd images with these
                 report(task.number, {"error": str(error), "seed": self.seed(task)})
             except (MemoryError, RuntimeError) as error:
@@ -145,14 +154,15 @@ class Worker:
     def seed(self, task: Task) -> int:
         return derive(self.settings.seed or 0, "record", task.identity)
 
-    def _request(self, task: Task) -> Request:
-        created = time.perf_counter()
+    def _request(self, entry: PreparedTask) -> Request:
+        task = entry.item
+        prompt, content = entry.result()
         return self.call.request(
-            self._prompts.make(task.photos, task.prompt),
+            prompt,
             self.seed(task),
-            created=created,
+            created=entry.start_time(),
             tag=task.number,
-            image_seed=derive(self.settings.seed or 0, "photo", self._prompts.content(task.photos)),
+            image_seed=derive(self.settings.seed or 0, "photo", content),
             annotate=self._margin if task.yes_no else None,
         )
 
