@@ -1,6 +1,8 @@
 """Loading a model, or wrapping one that is already loaded."""
 
 import os
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal, overload
 
 import torch
@@ -19,6 +21,7 @@ from mmdecode.adapters.generators.base import Generator
 from mmdecode.adapters.generators.checkpoints import locate, require_keys
 from mmdecode.adapters.generators.families import PRETRAINED, from_checkpoint, pretrained
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.api import hub_cache
 from mmdecode.api.painter import Painter
 from mmdecode.api.vlm import VLM
 from mmdecode.defaults import DEFAULT_MODEL, DEFAULT_PAINTER
@@ -81,6 +84,29 @@ def _loader(config: Any) -> tuple[Any, type]:
     return AutoModelForImageTextToText, object
 
 
+def _hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in _HUB_OPTIONS if key in options}
+
+
+def _from_pretrained(
+    name: str, dtype: torch.dtype | str, makes: str | None, options: Mapping[str, Any]
+) -> tuple[Any, Any]:
+    """A transformers model and its processor. One of the wrong kind is refused before its weights are fetched."""
+    hub = _hub_options(options)
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
+    kind = config.model_type
+    models, model_class = _loader(config)
+    _check_use(kind, refusal(model_class, config), kind in PRETRAINED, makes)
+    processors = AutoProcessor
+    if kind in PRETRAINED:
+        models, processors = pretrained(kind).model_loader, pretrained(kind).processor_loader
+    processor = processors.from_pretrained(name, trust_remote_code=False, **hub)
+    model, report = models.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
+    # transformers would fill them with random values.
+    require_keys(name, sorted(report["missing_keys"]))
+    return model, processor
+
+
 Name = str | os.PathLike[str]
 
 
@@ -110,28 +136,18 @@ def load(
     mapped = options.get("device_map")
     target = pick_device("cpu" if mapped in ("cpu", {"": "cpu"}) else device)
     precision = pick_dtype(options.pop("torch_dtype", dtype), target)
-    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    hub = _hub_options(options)
     try:
         if checkpoint := locate(name, hub, {key: value for key, value in options.items() if key not in hub}):
             _check_use(name, "it only draws", True, makes)
             return Painter(from_checkpoint(checkpoint, target, None if isinstance(precision, str) else precision))
         if target.type != "cpu":
             options.setdefault("device_map", target)
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
-        kind = config.model_type
-        models, model_class = _loader(config)
-        _check_use(kind, refusal(model_class, config), kind in PRETRAINED, makes)
-        processors = AutoProcessor
-        if kind in PRETRAINED:
-            models, processors = pretrained(kind).model_loader, pretrained(kind).processor_loader
-        processor = processors.from_pretrained(name, trust_remote_code=False, **hub)
-        model, report = models.from_pretrained(name, dtype=precision, output_loading_info=True, **options)
+        model, processor = hub_cache.cache_first(name, options, partial(_from_pretrained, name, precision, makes))
     except MMDecodeError:
         raise
     except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise MMDecodeError(f"Cannot load the model {name!r}: {error}") from error
-    # transformers would fill them with random values.
-    require_keys(name, sorted(report["missing_keys"]))
     return wrap(model, processor)
 
 

@@ -1,10 +1,8 @@
 """Which model a run used."""
 
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-
+from mmdecode.api import hub_cache
 from mmdecode.api.vlm import VLM
 from mmdecode.core.prompt import digest
 from mmdecode.jobs.settings import Settings
@@ -27,13 +25,7 @@ def identify(vlm: VLM, settings: Settings) -> dict[str, Any]:
 
 def _commit(name: str, settings: Settings) -> str | None:
     """From the hub's cache, since a model does not remember it. For one loaded elsewhere, only if there is no doubt."""
-    try:
-        config = (
-            None if Path(name).exists() else try_to_load_from_cache(name, "config.json", revision=settings.revision)
-        )
-    except ValueError:
+    snapshot = hub_cache.snapshot(name, settings.revision)
+    if snapshot is None:
         return None
-    if not isinstance(config, str):
-        return None
-    snapshot = Path(config).parent
     return snapshot.name if settings.named or len(list(snapshot.parent.iterdir())) == 1 else None
