@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mmdecode.cli import flags
+from mmdecode.cli.imports import heavy_imports
 from mmdecode.cli.pictures import check_picture_path, save_picture
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, DEFAULT_PROMPT
 from mmdecode.errors import require
@@ -48,8 +49,9 @@ def command(
     target = None if show_kept is None else check_picture_path(show_kept, images)
     question = fill(prompt_template, DEFAULT_PROMPT if prompt is None else prompt)
 
-    from mmdecode.api import load, specs
-    from mmdecode.cli.explanation import show_explanation
+    with heavy_imports():
+        from mmdecode.api import load, specs
+        from mmdecode.cli.explanation import show_explanation
 
     methods = specs.resolve(method)
     stream = load(model, makes="text", device=device, dtype=dtype).stream(

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from mmdecode.cli import flags
+from mmdecode.cli.imports import heavy_imports
 from mmdecode.defaults import DEFAULT_MODEL
 from mmdecode.utils.images import open_image
 
@@ -25,7 +26,8 @@ def command(
     """Check a model on this device: agreement with stock generate, speed and memory."""
     opened = None if image is None else open_image(image)
 
-    from mmdecode.checking import check
+    with heavy_imports():
+        from mmdecode.checking import check
 
     report = check(
         model,

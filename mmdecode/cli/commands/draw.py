@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mmdecode.cli import flags
+from mmdecode.cli.imports import heavy_imports
 from mmdecode.defaults import DEFAULT_PAINTER
 from mmdecode.errors import require
 from mmdecode.records.encoding import open_text
@@ -96,7 +97,8 @@ def command(
 
     from tqdm import tqdm
 
-    from mmdecode.api import load, specs
+    with heavy_imports():
+        from mmdecode.api import load, specs
 
     methods = specs.resolve(method)
     painter = load(model, makes="image", device=device, dtype=dtype, **({"vae": vae} if vae else {}))

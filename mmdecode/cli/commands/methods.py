@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from mmdecode.cli import flags
+from mmdecode.cli.imports import heavy_imports
 from mmdecode.utils.terminal import printable
 
 
@@ -35,9 +36,10 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """List each method, its settings and what it runs on."""
-    from mmdecode.adapters import families
-    from mmdecode.adapters.generators.families import PRETRAINED
-    from mmdecode.api import specs
+    with heavy_imports():
+        from mmdecode.adapters import families
+        from mmdecode.adapters.generators.families import PRETRAINED
+        from mmdecode.api import specs
 
     methods = [describe(each) for each in ([name] if name else specs.names())]
     if as_json:

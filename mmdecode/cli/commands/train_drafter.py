@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from mmdecode.cli import flags
+from mmdecode.cli.imports import heavy_imports
 from mmdecode.defaults import DEFAULT_MODEL
 from mmdecode.utils.terminal import printable
 
@@ -36,8 +37,9 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Train an MSD drafter for a model, from its own answers about your images."""
-    from mmdecode.training import train_drafter
-    from mmdecode.training.prompts import ABOUT_IMAGES
+    with heavy_imports():
+        from mmdecode.training import train_drafter
+        from mmdecode.training.prompts import ABOUT_IMAGES
 
     rate = train_drafter(
         images,
