@@ -8,6 +8,7 @@ import pytest
 from tests.support import batch
 
 HEAVY = {"torch", "transformers", "huggingface_hub", "pyarrow"}
+COMMAND = "import atexit, sys, mmdecode.cli as cli; atexit.register(lambda: print(*sys.modules)); cli.main()"
 
 
 def last_line(script, *arguments):
@@ -23,9 +24,13 @@ def test_importing_the_package_imports_no_dependency():
 
 @pytest.mark.parametrize("arguments", ["--help", "ask --help", "run --help"])
 def test_help_stays_light(arguments):
-    script = "import atexit, sys, mmdecode.cli as cli; atexit.register(lambda: print(*sys.modules)); cli.main()"
-    imported = last_line(script, *arguments.split())
+    imported = last_line(COMMAND, *arguments.split())
     assert "typer" in imported and not HEAVY & {*imported}
+
+
+def test_a_command_imports_no_other():
+    imported = last_line(COMMAND, "ask", "--help")
+    assert [name for name in imported if name.startswith("mmdecode.cli.commands.")] == ["mmdecode.cli.commands.ask"]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ def _root(
     """Fast, combinable decoding methods for vision-language models and image generators."""
 
 
-def application() -> typer.Typer:
+def application(wanted: str | None = None) -> typer.Typer:
+    """With the `wanted` command alone if there is one of that name, which spares importing the others."""
     app = typer.Typer(
         callback=_root,
         no_args_is_help=True,
@@ -38,8 +39,10 @@ def application() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for module in pkgutil.iter_modules(commands.__path__):
-        app.command(module.name.replace("_", "-"))(import_module(f"{commands.__name__}.{module.name}").command)
+    modules = {module.name.replace("_", "-"): module.name for module in pkgutil.iter_modules(commands.__path__)}
+    for name, module in modules.items():
+        if name == wanted or wanted not in modules:
+            app.command(name)(import_module(f"{commands.__name__}.{module}").command)
     return app
 
 
@@ -47,8 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    words = sys.argv[1:] if arguments is None else arguments
     try:
-        application()(arguments, prog_name="mmdecode")
+        application(words[0] if words else None)(arguments, prog_name="mmdecode")
     except (MMDecodeError, OSError) as error:
         print(f"Error: {printable(shorten(str(error)))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, MMDecodeError) else 1)

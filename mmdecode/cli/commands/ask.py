@@ -51,7 +51,6 @@ def command(
 
     with heavy_imports():
         from mmdecode.api import load, specs
-        from mmdecode.cli.explanation import show_explanation
 
     methods = specs.resolve(method)
     stream = load(model, makes="text", device=device, dtype=dtype).stream(
@@ -88,6 +87,8 @@ def command(
     stats = answer.stats
     print(flush=True)
     if answer.explanation:
+        from mmdecode.cli.explanation import show_explanation
+
         show_explanation(answer.explanation)
     cut = "; cut off by --max-new-tokens" if stats.finish_reason == "length" else ""
     print(
