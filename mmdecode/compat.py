@@ -425,6 +425,26 @@ def onednn_linear() -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
     return lambda hidden, weight, bias: operator(hidden, weight, bias, "none", [], "")
 
 
+def edits_of(tensor: Tensor) -> int:
+    """How often it was changed in place, other than through `.data`. A tensor made in inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def onednn_int8_linear(weight: Tensor, scales: Tensor) -> Callable[[Tensor], Tensor]:
+    """From uint8 activations [n, inputs], whose zero is 128, to their float32 products with `weight` * `scales`."""
+    import torch
+
+    packed, zeros = torch.ops.onednn.qlinear_prepack(weight, None), torch.zeros_like(scales, dtype=torch.int64)
+    operator, plain_output = torch.ops.onednn.qlinear_pointwise, (None, 1.0, 0, torch.float32, "none", [], "")
+    return lambda hidden: operator(hidden, 1.0, 128, packed, scales, zeros, *plain_output)
+
+
+def cpu_has_vnni() -> bool:
+    import torch
+
+    return torch.cpu._is_vnni_supported()
+
+
 def cpu_has_bfloat16() -> bool:
     import torch
 

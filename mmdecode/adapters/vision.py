@@ -197,7 +197,8 @@ class VisionAdapter(Inspectable):
     # The engine's side.
 
     def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
-        return choose_runtime(Stack.of(self.decoder, self.generator.get_output_embeddings()), name, compile)
+        stack = Stack.of(self.decoder, self.generator.get_output_embeddings())
+        return choose_runtime(stack, name, compile, self.approximation.decoder_precision)
 
     def empty_past(self) -> Past:
         return Past(DynamicCache(config=self.decoder.config))

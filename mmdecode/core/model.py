@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
+from mmdecode.core.approximation import EXACT, Approximation
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.past import Past
 from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt
@@ -84,6 +86,9 @@ class Runtime(ABC):
     token_bytes = 0  # of one token's keys and values in all layers; 0 leaves it to be measured
     tabulates = False  # whether `rotary` may be asked once for all positions up to some length, and looked up
     stable_length: int | None = None  # past this length, the rotary tables depend on the length itself
+    # Whether prefill rounds activations to 8 bits. That turns the least difference in a sum into a large one, so all
+    # else in prefill must then be the same to the bit, and decoded tokens must never stand in for a prompt's.
+    rounds_prompts = False
 
     @abstractmethod
     def layer(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
@@ -131,6 +136,7 @@ class Adapter(ABC):
     vocabulary: int  # ids below this can be generated and embedded
     context: int | None = None  # most tokens in a sequence
     placeholders: frozenset[int] = frozenset()  # ids that stand for image content
+    approximation: Approximation = EXACT
 
     @abstractmethod
     def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
@@ -144,6 +150,14 @@ class Adapter(ABC):
         """A prompt as the decoder takes it."""
         layout = Layout.text(torch.tensor(prompt.ids))
         return EmbeddedPrompt(layout, self.embed(layout.ids.to(self.device), layout.positions[:, 0].to(self.device)))
+
+    def approximated(self, approximation: Approximation) -> Self:
+        """An adapter for the same model, run that way."""
+        if approximation == self.approximation:
+            return self
+        other = copy.copy(self)
+        other.approximation = approximation
+        return other
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         """Generated tokens as text. A picture's have none."""

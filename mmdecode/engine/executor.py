@@ -201,7 +201,8 @@ class Executor:
         if not self.config.cache_answers:
             return replace(prefix, shareable=min(length, prefix.repeated))
         answer = group.row.settled
-        is_plain = not branch.edits and self.runner.runtime.stable_length is None
+        runtime = self.runner.runtime
+        is_plain = not branch.edits and runtime.stable_length is None and not runtime.rounds_prompts
         if not answer or not is_plain or branch.segment is not None:
             return replace(prefix, shareable=length)
         labels = np.concatenate([prefix.labels, self._answer_labels(answer, prefix.labels)])

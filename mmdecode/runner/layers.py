@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
+from itertools import chain
 
 from torch import Tensor
 
-from mmdecode.core.model import Adapter, Feature, Runtime
+from mmdecode.core.model import Adapter, Feature, Output, Runtime
 from mmdecode.core.prompt_state import PromptState
 from mmdecode.runner.attention import without_cudnn
 from mmdecode.runner.decode import DecodeContext
@@ -32,8 +33,17 @@ class LayerRunner(ModelRunner):
         return self.cache.create()
 
     def prefill(self, items: Sequence[PrefillItem], taps: Collection[int] = ()) -> PassOutput:
+        kinds: dict[bool, list[PrefillItem]] = {}
+        for item in items:
+            kinds.setdefault(self._rounds(item), []).append(item)
         with self._kernels:
-            return PassOutput(PrefillContext(self.runtime, self.cache, items).run(taps), range(len(items)))
+            outputs = [PrefillContext(self.runtime, self.cache, own, rounds).run(taps) for rounds, own in kinds.items()]
+        rows = {item: row for row, item in enumerate(chain(*kinds.values()))}
+        return PassOutput(outputs[0] if len(outputs) == 1 else Output.join(outputs), [rows[item] for item in items])
+
+    def _rounds(self, item: PrefillItem) -> bool:
+        """An edit of many tokens is worked out by torch, whose last bits depend on where a prompt is cut."""
+        return self.runtime.rounds_prompts and not any(edit.whole_prompt for edit in item.edits)
 
     def decode(self, items: Sequence[DecodeItem], taps: Collection[int] = ()) -> PassOutput:
         sequences = self.cache.sequences

@@ -20,12 +20,14 @@ from mmdecode.core.prompt import Layout
 from mmdecode.core.prompt_state import PromptState
 from mmdecode.runner import attention
 from mmdecode.runner.interface import Edit, Place, PrefillItem
+from mmdecode.runner.kernels import flash
 from mmdecode.runner.kv_cache import KVCache
 from mmdecode.runner.masks import Places, block_around, visibility
 from mmdecode.runner.rotary import rotary_table
 
 _MASK_CELLS = 2**21  # of one dense mask, which keeps a long prompt's memory linear
 _FEWEST_QUERIES = 64  # per mask
+_KEY_STEP = 16  # a band starts at a whole vector of keys, so that each is summed in the same lane in any band
 
 
 class _Band(NamedTuple):
@@ -92,7 +94,7 @@ class _Chunk:
         height = max(_FEWEST_QUERIES, _MASK_CELLS // stop)
         for top in range(self.start, stop, height):
             bottom = min(top + height, stop)
-            first_key = 0 if window is None else max(0, top - window + 1)
+            first_key = 0 if window is None else max(0, top - window + 1) // _KEY_STEP * _KEY_STEP
             _, last_key = block_around(layout.blocks.numpy(), bottom)
             mask = _visible(layout, np.arange(top, bottom), np.arange(first_key, last_key), window, device)
             bands.append(_Band(slice(top - self.start, bottom - self.start), slice(first_key, last_key), mask))
@@ -102,8 +104,9 @@ class _Chunk:
 class PrefillContext:
     """A `ForwardContext` over new prompt tokens."""
 
-    def __init__(self, runtime: Runtime, cache: KVCache, items: Sequence[PrefillItem]) -> None:
+    def __init__(self, runtime: Runtime, cache: KVCache, items: Sequence[PrefillItem], rounds: bool = False) -> None:
         self.runtime = runtime
+        self.rounds = rounds  # see `Runtime.rounds_prompts`
         self.cache = cache
         self.chunks = [_Chunk(item, cache) for item in items]
         self._tables: dict[int | None, Rotary | None] = {}  # by window
@@ -227,7 +230,10 @@ class PrefillContext:
         for band in chunk.bands(self.runtime.window(layer), entry.device):
             keys, values = entry[:, None, :, band.keys]
             query = queries[band.queries].transpose(0, 1)[None]
-            output = attention.fused(query, keys, values, band.mask, scale, causal=band.mask is None)
+            if self.rounds:
+                output = flash.attention(query, keys, values, scale, visible=band.mask, causal=band.mask is None)
+            else:
+                output = attention.fused(query, keys, values, band.mask, scale, causal=band.mask is None)
             parts.append(output[0].transpose(0, 1))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 

@@ -6,19 +6,23 @@ The tuned loop can also be replayed as CUDA graphs.
 from mmdecode.core.model import Runtime
 from mmdecode.errors import UnsupportedError, unknown
 from mmdecode.runner import changes, graphs
+from mmdecode.runner.kernels.linears import INT8
 from mmdecode.runner.layer_spec import NeedsOwnForward
 from mmdecode.runner.portable import Portable
 from mmdecode.runner.stack import Stack
-from mmdecode.runner.tuned import Tuned, is_untouched, obstacle
+from mmdecode.runner.tuned import Tuned, int8_obstacle, is_untouched, obstacle
 
 RUNTIMES = ("auto", "tuned", "portable", "graphs")
 
 
-def choose_runtime(stack: Stack, name: str = "auto", compile: bool = False) -> Runtime:
+def choose_runtime(stack: Stack, name: str = "auto", compile: bool = False, precision: str | None = None) -> Runtime:
     if name not in RUNTIMES:
         raise unknown("runtime", name, RUNTIMES)
     _check_attention(stack)
-    runtime = _graphed(stack, compile) if name == "graphs" else _eager_or_compiled(stack, name, compile)
+    if precision == INT8 and name in ("auto", "tuned") and not compile:
+        runtime = _int8(stack)
+    else:
+        runtime = _graphed(stack, compile) if name == "graphs" else _eager_or_compiled(stack, name, compile)
     runtime.tabulates = is_untouched(stack.rotary)
     return runtime
 
@@ -31,6 +35,18 @@ def _eager_or_compiled(stack: Stack, name: str, compile: bool) -> Runtime:
         option = "compile=True needs the tuned runtime, which" if compile else "The tuned runtime"
         raise UnsupportedError(f"{option} cannot be used here: {reason}. The default settings will work.")
     return Portable(stack)
+
+
+def _int8(stack: Stack) -> Runtime:
+    if reason := int8_obstacle(stack):
+        raise no_int8_decoder(reason)
+    return Tuned(stack, int8=True)
+
+
+def no_int8_decoder(reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The 8-bit decoder cannot be used here: {reason}. Load the model with decoder_precision='exact'."
+    )
 
 
 def _graphed(stack: Stack, compile: bool) -> Runtime:

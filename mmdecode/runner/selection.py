@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from mmdecode import compat
+from mmdecode.core.approximation import EXACT
 from mmdecode.core.model import Adapter, OwnForward, Runtime
 from mmdecode.errors import UnsupportedError, unknown
 from mmdecode.runner import changes, probe
@@ -13,7 +14,7 @@ from mmdecode.runner.generic import GenericRunner
 from mmdecode.runner.interface import ModelRunner
 from mmdecode.runner.layer_spec import NeedsOwnForward
 from mmdecode.runner.layers import LayerRunner
-from mmdecode.runner.runtimes import RUNTIMES
+from mmdecode.runner.runtimes import RUNTIMES, no_int8_decoder
 from mmdecode.runner.stack import StackRuntime, stable_length
 
 GENERIC = "generic"
@@ -25,6 +26,13 @@ _TESTED = frozenset(
 
 
 def make_runner(adapter: Adapter, runtime: Runtime | str = "auto", compile: bool = False) -> ModelRunner:
+    runner = _runner(adapter, runtime, compile)
+    if adapter.approximation.decoder_precision and not runner.runtime.rounds_prompts:
+        raise no_int8_decoder(f"it needs the tuned runtime, uncompiled, and this would be {runner.runtime.name}")
+    return runner
+
+
+def _runner(adapter: Adapter, runtime: Runtime | str, compile: bool) -> ModelRunner:
     if isinstance(runtime, Runtime) and runtime.name == GENERIC:  # as a hook has it from its own engine
         runtime = GENERIC
     if isinstance(runtime, Runtime):
@@ -93,7 +101,7 @@ def _checked_runtime(adapter: OwnForward, name: str, compile: bool, changed: boo
     if changed or not tested:
         # A hook may have changed its mind since the last call, so its verdict is not remembered.
         compare = probe.difference if changed else probe.remembered_difference
-        if reason := compare(adapter, name):
+        if reason := compare(adapter.approximated(EXACT), name):
             raise NeedsOwnForward(reason)
     if any(map(compat.user_hooks, {*outer, adapter.model})):
         warnings.warn(

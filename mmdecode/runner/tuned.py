@@ -16,8 +16,10 @@ from mmdecode.core.model import ForwardContext, Output, Runtime, StepContext
 from mmdecode.runner import changes
 from mmdecode.runner.decode import DecodeContext
 from mmdecode.runner.kernels import native
-from mmdecode.runner.kernels.linears import PLAIN, fuse
+from mmdecode.runner.kernels.fused import FusedLayer, FusedLayers
+from mmdecode.runner.kernels.linears import INT8, PLAIN, Linear, best_kernel, fuse
 from mmdecode.runner.kernels.packing import kernel_for, packed, packed_linear
+from mmdecode.runner.prefill import PrefillContext
 from mmdecode.runner.stack import Stack, StackRuntime
 
 # Families whose layer computes exactly what `_Layer` does.
@@ -54,6 +56,23 @@ def obstacle(stack: Stack) -> str | None:
     return None
 
 
+def int8_obstacle(stack: Stack) -> str | None:
+    """Why this decoder cannot run on 8-bit weights, if it cannot."""
+    weight = next(stack.layers.parameters())
+    if not weight.is_cpu or weight.dtype != torch.float32:
+        return "it is for float32 models on a CPU"
+    if best_kernel() != "native":
+        return "it needs the native kernel"
+    if reason := obstacle(stack):
+        return reason
+    sizes = [size for own in stack.layers for size in _axes(own)]
+    return None if all(map(native.Matrix.fits, sizes)) else "its heads or states are not made of whole vectors"
+
+
+def _axes(layer: Any) -> tuple[int, int]:
+    return layer.self_attn.head_dim, layer.self_attn.q_proj.in_features
+
+
 def is_untouched(module: nn.Module | None) -> bool:
     """Whether it is of a family that is known here, with no hook or patch."""
     if module is None or type(module).__module__ not in _MODULES:
@@ -68,6 +87,12 @@ def _epsilons(layer: nn.Module) -> set[float]:
 def _rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     # The weight is applied after rounding to the model's dtype, as in transformers.
     return F.rms_norm(hidden, weight.shape, None, epsilon).mul_(weight)
+
+
+def _product(linear: Linear, hidden: Tensor, context: ForwardContext) -> Tensor:
+    if isinstance(context, PrefillContext) and context.rounds and isinstance(linear, native.Matrix):
+        return linear(hidden, digits=1)
+    return linear(hidden)
 
 
 class _Layer:
@@ -85,18 +110,19 @@ class _Layer:
         self.heads = attention.q_proj.out_features // self.size
         self.kv_heads = attention.k_proj.out_features // self.size
 
+        self._rms_norm = native.rms_norm if kernel == INT8 else _rms_norm
         self.fused = None
         matrices = [m for m in (self.qkv, self.out, self.gate_up, self.down) if isinstance(m, native.Matrix)]
-        if len(matrices) == 4 and native.Matrix.fits(self.size) and native.Matrix.fits(len(self.mlp_norm)):
+        if len(matrices) == 4 and all(map(native.Matrix.fits, _axes(layer))):
             norms = (self.attention_norm, self.mlp_norm, self.query_norm, self.key_norm)
             shape = (self.heads, self.kv_heads, self.size)
-            self.fused = native.FusedLayer(matrices, norms, shape, self.epsilon, self.scale)
+            self.fused = FusedLayer(matrices, norms, shape, self.epsilon, self.scale)
 
     def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        return _rms_norm(hidden, weight, self.epsilon)
+        return self._rms_norm(hidden, weight, self.epsilon)
 
     def attend(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
-        qkv = self.qkv(self._norm(hidden, self.attention_norm)).unflatten(1, (-1, self.size))
+        qkv = _product(self.qkv, self._norm(hidden, self.attention_norm), context).unflatten(1, (-1, self.size))
         both, value = qkv.split([self.heads + self.kv_heads, self.kv_heads], 1)
         if self.query_norm is not None and self.key_norm is not None:
             query, key = both.split([self.heads, self.kv_heads], 1)
@@ -108,8 +134,9 @@ class _Layer:
         return context.attend(index, query, key, value, self.scale)
 
     def __call__(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
-        hidden = hidden + self.out(self.attend(index, hidden, context))
-        return hidden + self.down(self.gate_up(self._norm(hidden, self.mlp_norm)))
+        hidden = hidden + _product(self.out, self.attend(index, hidden, context), context)
+        inner = _product(self.gate_up, self._norm(hidden, self.mlp_norm), context)
+        return hidden + _product(self.down, inner, context)
 
 
 def _final_norm(stack: Stack, rms_norm: Callable[..., Tensor]) -> Callable[[Tensor], Tensor] | None:
@@ -128,15 +155,16 @@ def _compiled_step(cuda: bool) -> Callable[..., Output]:
 
 
 class Tuned(StackRuntime):
-    def __init__(self, stack: Stack, compile: bool = False, packs: bool = True) -> None:
+    def __init__(self, stack: Stack, compile: bool = False, packs: bool = True, int8: bool = False) -> None:
         super().__init__(stack)
-        kernel = kernel_for([*stack.layers, stack.head]) if packs and not compile else PLAIN
+        kernel = INT8 if int8 else kernel_for([*stack.layers, stack.head]) if packs and not compile else PLAIN
+        self.rounds_prompts = int8
         self.name = f"tuned/{'compiled' if compile else kernel}"
         self.static = compile
         self._layers: list[_Layer] = [packed(layer, kernel, lambda own: _Layer(own, kernel)) for layer in stack.layers]
         self._head = packed_linear(stack.head, kernel)
         fused = [layer.fused for layer in self._layers if layer.fused]
-        self._fused = native.FusedLayers(fused) if len(fused) == self.depth else None
+        self._fused = FusedLayers(fused) if len(fused) == self.depth else None
         self.gathers = self._fused is None  # the kernel reads each sequence wherever it lies
         self._norm = _final_norm(stack, native.rms_norm if self._fused else _rms_norm)
 
@@ -162,9 +190,7 @@ class Tuned(StackRuntime):
             return self._step_fused(self._fused, hidden, step, taps)
         return super().step(hidden, step, taps)
 
-    def _step_fused(
-        self, fused: native.FusedLayers, hidden: Tensor, step: DecodeContext, taps: Collection[int]
-    ) -> Output:
+    def _step_fused(self, fused: FusedLayers, hidden: Tensor, step: DecodeContext, taps: Collection[int]) -> Output:
         """The kernel is left only where a state is wanted, or where the layers' cache slots or windows change."""
         metadata, states = step.metadata, {}
         cuts = [layer for layer in range(1, self.depth) if layer in taps or metadata[layer] is not metadata[layer - 1]]

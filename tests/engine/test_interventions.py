@@ -10,7 +10,7 @@ from transformers.masking_utils import AttentionMaskInterface, eager_mask
 
 import mmdecode as mm
 from examples.look_at_the_image import LookAtTheImage
-from mmdecode.runner.kernels import native
+from mmdecode.runner.kernels.fused import FusedLayers
 from tests.support import slow, tiny
 from tests.support.drafters import Oracle
 from tests.support.plugins import Amplify, AmplifyAll, Steer
@@ -94,10 +94,8 @@ def test_a_site_knows_its_branch_its_position_and_the_visual_keys_that_are_left(
 
 
 def test_only_layers_with_edited_scores_leave_the_native_kernel(monkeypatch):
-    vlm, fused, call = tiny.vlm("llava"), set(), native.FusedLayers.__call__
-    monkeypatch.setattr(
-        native.FusedLayers, "__call__", lambda self, at, *rest: fused.update(at) or call(self, at, *rest)
-    )
+    vlm, fused, call = tiny.vlm("llava"), set(), FusedLayers.__call__
+    monkeypatch.setattr(FusedLayers, "__call__", lambda self, at, *rest: fused.update(at) or call(self, at, *rest))
     answer = vlm.ask(*QUESTION, methods=[Amplify(first=3), Steer()], **OPTIONS)
     if answer.stats.runtime != "tuned/native":
         pytest.skip("the native kernel is not available")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import mmdecode as mm
-from mmdecode.runner.kernels import build, linears, native
+from mmdecode.runner.kernels import build, flash, linears, native
 from mmdecode.runner.kernels.operators import FastOperators
 from tests.conftest import unavailable
 from tests.support import tiny
@@ -45,7 +45,7 @@ def test_weights_take_16_bits_only_where_that_is_exact(kernels):
 def test_encoder_attention(kernels, batch, heads, tokens, size):
     query, key, value = 2 * randn(3, batch, heads, tokens, size)
     expected = F.scaled_dot_product_attention(query, key, value, scale=0.2)
-    torch.testing.assert_close(native.attention(query, key, value, 0.2), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(flash.attention(query, key, value, 0.2), expected, atol=1e-4, rtol=1e-4)
 
 
 @given(rows=st.integers(1, 9), vectors=st.integers(1, 5))
@@ -69,7 +69,7 @@ def test_any_number_of_threads_shares_out_the_encoder_operators(kernels, threads
     query, key, value = randn(3, 1, 5, 37, 16)
 
     def results():
-        return native.attention(query, key, value, 0.2), native.gelu_tanh(query)
+        return flash.attention(query, key, value, 0.2), native.gelu_tanh(query)
 
     before = torch.get_num_threads()
     try:
@@ -159,7 +159,7 @@ def test_avx2_build(kernels, fresh_probes, monkeypatch):
     check_against_stock("tuned/native", head_dim=64)
     query, key, value = randn(3, 1, 2, 37, 24)
     torch.testing.assert_close(
-        native.attention(query, key, value, 24**-0.5), F.scaled_dot_product_attention(query, key, value)
+        flash.attention(query, key, value, 24**-0.5), F.scaled_dot_product_attention(query, key, value)
     )
 
 

@@ -13,12 +13,13 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from mmdecode import compat
 from mmdecode.utils.files import atomic_write, cache_folder
 
 _SOURCE = Path(__file__).with_name("kernels.c")
 _COMPILERS = ("cc", "gcc", "clang")
 _FLAGS = ["-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-shared", "-fPIC"]
-_TARGETS = {"AVX2": "-mavx2 -mfma -mf16c", "AVX512": "-mavx512f -mavx2 -mfma -mf16c"}
+_TARGETS = {"AVX2": "-mavx2 -mfma -mf16c", "AVX512": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx2 -mfma -mf16c"}
 _OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's has these too
 _LONGEST_COMPLAINT = 200  # characters
 
@@ -42,7 +43,8 @@ def _flags() -> list[str]:
     capability = torch.backends.cpu.get_cpu_capability()
     if capability not in _TARGETS:
         raise UnavailableError(f"it needs an x86 processor with AVX2 or AVX-512, and torch reports {capability}")
-    return [*_FLAGS, *_TARGETS[capability].split()]
+    has_vnni = capability == "AVX512" and compat.cpu_has_vnni()
+    return [*_FLAGS, *_TARGETS[capability].split(), *(["-mavx512vnni"] if has_vnni else [])]
 
 
 def _openmp_of_torch() -> list[object]:
@@ -56,7 +58,8 @@ def _openmp_of_torch() -> list[object]:
 def _file_name(flags: list[str]) -> str:
     """The same whichever compiler succeeds, so that those before it are not tried by every process."""
     recipe = ascii((flags, os.environ.get("CC", ""))).encode()
-    return f"kernels-{hashlib.sha256(_SOURCE.read_bytes() + recipe).hexdigest()[:16]}.so"
+    sources = b"".join(path.read_bytes() for path in sorted(_SOURCE.parent.glob("*.[ch]")))
+    return f"kernels-{hashlib.sha256(sources + recipe).hexdigest()[:16]}.so"
 
 
 def _cached(name: str) -> ctypes.CDLL | None:
@@ -107,4 +110,4 @@ def _complaint(error: subprocess.CalledProcessError) -> str:
     lines = [line.strip() for line in error.stderr.splitlines() if line.strip()]
     errors = [line for line in lines if "error" in line.lower()]
     complaint = [*errors, *lines, f"exit status {error.returncode}"][0]
-    return complaint.replace(str(_SOURCE), _SOURCE.name)[:_LONGEST_COMPLAINT]
+    return complaint.replace(f"{_SOURCE.parent}{os.sep}", "")[:_LONGEST_COMPLAINT]

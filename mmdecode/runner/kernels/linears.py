@@ -44,6 +44,8 @@ _PACKERS: dict[str, Callable[[Tensor, Tensor | None], Linear]] = {
     "onednn": _onednn,
 }
 PLAIN = "plain"
+INT8 = "int8"  # the native kernel on weights that are rounded to Q8_0's blocks
+_NATIVE_FORMATS = {"native": None, INT8: native.Format.INT8_BLOCKS}
 
 
 @cache
@@ -99,16 +101,19 @@ class _Gated:
         return F.silu(gate) * value
 
 
+def joined_bias(modules: Sequence[nn.Linear]) -> Tensor | None:
+    if all(module.bias is None for module in modules):
+        return None
+    return torch.cat([m.weight.new_zeros(m.out_features) if m.bias is None else m.bias.detach() for m in modules])
+
+
 def fuse(kernel: str, modules: Sequence[nn.Linear], gated: bool = False) -> Linear:
     """The modules' outputs side by side; or, if `gated`, `silu(first) * second`."""
     linear: Linear = _Plain(modules)
     if kernel != PLAIN:
         weights = [module.weight.detach() for module in modules]
-        weight, bias = weights[0].contiguous() if len(weights) == 1 else torch.cat(weights), None
-        if any(module.bias is not None for module in modules):
-            zeros = weight.new_zeros
-            bias = torch.cat([zeros(m.out_features) if m.bias is None else m.bias.detach() for m in modules])
-        if gated and kernel == "native" and native.Matrix.fits(len(weight) // 2):
-            return native.Matrix(weight, bias, gated=True)
-        linear = _PACKERS[kernel](weight, bias)
+        if kernel in _NATIVE_FORMATS:
+            return native.Matrix(weights, joined_bias(modules), gated, _NATIVE_FORMATS[kernel])
+        weight = weights[0].contiguous() if len(weights) == 1 else torch.cat(weights)
+        linear = _PACKERS[kernel](weight, joined_bias(modules))
     return _Gated(linear) if gated else linear

@@ -1,4 +1,4 @@
-"""Binds `kernels.c`. Where it cannot be built, `library()` is `None`."""
+"""Loads `kernels.c`, and binds its matrices. Where it cannot be built, `library()` is `None`."""
 
 from __future__ import annotations
 
@@ -7,41 +7,61 @@ import ctypes
 import logging
 import mmap
 from collections.abc import Sequence
-from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
+from ctypes import Structure, byref, c_double, c_int64, c_void_p
+from enum import IntEnum
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from mmdecode.errors import UnsupportedError
-from mmdecode.runner.decode import AttentionMetadata
 from mmdecode.runner.kernels import build
 
-_FORMATS = (torch.float32, torch.float16, torch.bfloat16)
-_STORE, _GATE = 0, 2
+
+class Format(IntEnum):
+    FLOAT32 = 0
+    FLOAT16 = 1
+    BFLOAT16 = 2
+    INT8_BLOCKS = 3
+    INT8_CHANNELS = 4
 
 
-class _Matrix(Structure):
+class Mode(IntEnum):
+    """What ends a product."""
+
+    STORE = 0
+    GATE = 2
+    GELU = 3
+    QUICK_GELU = 4
+
+
+EXACT_DIGITS = 3  # bytes per activation with which a product of 8-bit weights comes as close as float32 does
+
+# Each function's arguments: p for a pointer, i for an integer, d for a double. Those that return give an integer.
+_SIGNATURES = {
+    "mm_lanes": "",
+    "mm_narrowest": "pi",
+    "mm_packed_bytes": "pi",
+    "mm_pack": "ppii",
+    "mm_linear_scratch": "pii",
+    "mm_linear": "pppiiipi",
+    "mm_rms_norm": "pppiid",
+    "mm_scratch": "pp",
+    "mm_layers": "pippi",
+    "mm_attention_scratch": "p",
+    "mm_attention": "p",
+    "mm_int8_attention_scratch": "p",
+    "mm_int8_attention": "p",
+    "mm_chain_scratch": "p",
+    "mm_chain": "pppipi",
+    "mm_gelu": "ppii",
+}
+_TYPES = {"p": c_void_p, "i": c_int64, "d": c_double}
+
+
+class MatrixStruct(Structure):
     _fields_ = (("panels", c_void_p), ("bias", c_void_p), *((n, c_int64) for n in ("inputs", "outputs", "format")))
-
-
-class _Layer(Structure):
-    _fields_ = (
-        *((name, _Matrix) for name in ("qkv", "out", "gate_up", "down")),
-        *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")),
-        *((name, c_int64) for name in ("heads", "kv_heads", "head_size")),
-        *((name, c_double) for name in ("epsilon", "scale")),
-    )
-
-
-class _Step(Structure):
-    _fields_ = (
-        *((name, c_int64) for name in ("tokens", "width", "threads")),
-        *((name, c_void_p) for name in ("places", "cos", "sin", "mask", "scratch")),
-    )
 
 
 def warn_of_slower_kernel(reason: str) -> None:
@@ -52,162 +72,109 @@ def warn_of_slower_kernel(reason: str) -> None:
 @cache
 def library() -> ctypes.CDLL | None:
     try:
-        kernels = build.load()
+        loaded = build.load()
     except build.UnavailableError as reason:
         warn_of_slower_kernel(str(reason))
         return None
-    kernels.mm_lanes.restype = kernels.mm_scratch.restype = kernels.mm_attention_scratch.restype = c_int64
-    kernels.mm_linear.argtypes = [POINTER(_Matrix), c_void_p, c_void_p, c_int64, c_int64, c_int64]
-    kernels.mm_scratch.argtypes = [POINTER(_Layer), POINTER(_Step)]
-    kernels.mm_layers.argtypes = [POINTER(_Layer), c_int64, POINTER(_Step), c_void_p, c_int64]
-    kernels.mm_attention_scratch.argtypes = [c_int64, c_int64]
-    kernels.mm_attention.argtypes = [*[c_void_p] * 4, *[c_int64] * 4, c_double, c_void_p, c_int64]
-    kernels.mm_rms_norm.argtypes = [*[c_void_p] * 3, c_int64, c_int64, c_double]
-    kernels.mm_gelu.argtypes = [c_void_p, c_void_p, c_int64, c_int64]
-    return kernels
+    for name, letters in _SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.argtypes, function.restype = [_TYPES[letter] for letter in letters], c_int64
+    return loaded
 
 
-def _kernels() -> ctypes.CDLL:
-    kernels = library()
-    if kernels is None:
+def kernels() -> ctypes.CDLL:
+    loaded = library()
+    if loaded is None:
         raise RuntimeError("the native kernels could not be built")
-    return kernels
+    return loaded
 
 
-def _address(tensor: Tensor | None) -> int | None:
+def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def _as_input(hidden: Tensor, features: int) -> Tensor:
+def as_input(hidden: Tensor, features: int) -> Tensor:
     if hidden.shape[-1] != features or not hidden.is_cpu:
         raise ValueError(f"Expected {features} features on the CPU, got {hidden.shape} on {hidden.device}.")
     return hidden.float().contiguous()
 
 
-def _narrowest(weight: Tensor) -> torch.dtype:
-    blocks = weight.split(256)  # small temporaries keep the peak memory down
-    return next((d for d in _FORMATS[:0:-1] if all(torch.equal(b.to(d).float(), b) for b in blocks)), torch.float32)
+def scratch(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
-def _allocate(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy in a mapping of its own, which the system can back with huge pages and takes back when freed."""
-    pages = mmap.mmap(-1, like.numel() * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def _zeros(size: int) -> Tensor:
+    """Bytes in a mapping of their own, which the system can back with huge pages and takes back when freed."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError, AttributeError):
         pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=dtype).view(like.shape).copy_(like)
+    return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def _narrowest(weights: Sequence[Tensor]) -> Format:
+    formats = {Format(kernels().mm_narrowest(weight.data_ptr(), weight.numel())) for weight in weights}
+    return formats.pop() if len(formats) == 1 else Format.FLOAT32
+
+
+def _in_panels(bias: Tensor, gated: bool) -> Tensor:
+    lanes = kernels().mm_lanes()
+    if not gated:
+        return F.pad(bias.float(), (0, -len(bias) % (2 * lanes)))
+    halves = F.pad(bias.float().view(2, -1), (0, -(len(bias) // 2) % lanes))
+    return halves.view(2, -1, lanes).transpose(0, 1).contiguous()
 
 
 class Matrix:
-    """A linear map packed in the narrowest format that holds its weights exactly.
+    """A linear map, packed by default in the narrowest format that holds its weights exactly.
 
-    `gated` weights are a gate's rows followed by as many value rows, and give `silu(gate) * value`.
+    Several weights give their outputs side by side. `gated` weights are a gate's rows followed by as many value rows,
+    and give `silu(gate) * value`.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> None:
-        self._kernels = _kernels()
-        lanes, (outputs, inputs) = self._kernels.mm_lanes(), weight.shape
-        self.inputs, self.width, self._mode = inputs, outputs // 2 if gated else outputs, _GATE if gated else _STORE
-        dtype = _narrowest(weight)
+    def __init__(
+        self, weight: Tensor | Sequence[Tensor], bias: Tensor | None, gated: bool = False, format: Format | None = None
+    ) -> None:
+        self._kernels = kernels()
+        given = [weight] if isinstance(weight, Tensor) else weight
+        self.inputs = given[0].shape[1]
+        weights = [as_input(own, self.inputs) for own in given]
+        outputs = sum(map(len, weights))
+        self.width = outputs // 2 if gated else outputs
+        self.mode = Mode.GATE if gated else Mode.STORE
+        self._bias = None if bias is None else _in_panels(bias, gated)
 
-        def panels(rows: Tensor) -> Tensor:  # [outputs, c] to [panels, halves, lanes, c]
-            if gated:
-                return rows.view(2, -1, lanes, rows.shape[1]).transpose(0, 1)
-            missing = -outputs % (2 * lanes)
-            return (F.pad(rows, (0, 0, 0, missing)) if missing else rows).reshape(-1, 2, lanes, rows.shape[1])
-
-        order = (0, 3, 2, 1) if dtype == torch.bfloat16 else (0, 3, 1, 2)
-        self._panels = _allocate(panels(weight).permute(order), dtype)
-        self._bias = None if bias is None else panels(bias[:, None]).clone(memory_format=torch.contiguous_format)
-        self.struct = _Matrix(self._panels.data_ptr(), _address(self._bias), inputs, outputs, _FORMATS.index(dtype))
+        format = _narrowest(weights) if format is None else format
+        self.struct = MatrixStruct(None, address(self._bias), self.inputs, outputs, format)
+        self._panels = _zeros(self._kernels.mm_packed_bytes(byref(self.struct), self.mode))
+        self.struct.panels = self._panels.data_ptr()
+        rows = np.concatenate([own.data_ptr() + own[0].nbytes * np.arange(len(own), dtype=np.int64) for own in weights])
+        self._kernels.mm_pack(byref(self.struct), rows.ctypes.data, self.mode, torch.get_num_threads())
 
     @staticmethod
     def fits(size: int) -> bool:
-        """Whether an axis of this size is made of whole vectors, as gates and the fused layer need."""
-        return bool(size % _kernels().mm_lanes() == 0)
+        """Whether an axis of this size is made of whole vectors, as the fused layer needs."""
+        return bool(size % kernels().mm_lanes() == 0)
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        hidden = _as_input(hidden, self.inputs)
+    def __call__(self, hidden: Tensor, digits: int = EXACT_DIGITS) -> Tensor:
+        """`INT8_BLOCKS` weights meet activations of `digits` bytes: 1, or as many as float32 has."""
+        assert self.struct.format != Format.INT8_CHANNELS, "those are multiplied by a Chain"
+        hidden = as_input(hidden, self.inputs)
         output = hidden.new_empty(*hidden.shape[:-1], self.width)
-        rows, threads = hidden.numel() // self.inputs, torch.get_num_threads()
-        self._kernels.mm_linear(self.struct, hidden.data_ptr(), output.data_ptr(), rows, self._mode, threads)
-        return output
-
-
-class FusedLayer:
-    """A decoder layer as the kernel takes it."""
-
-    def __init__(
-        self,
-        matrices: Sequence[Matrix],  # qkv, out, gate_up, down
-        norms: Sequence[Tensor | None],  # attention, mlp, query, key
-        shape: tuple[int, int, int],  # heads, kv heads, head size
-        epsilon: float,
-        scale: float,
-    ) -> None:
-        self._held = (matrices, [None if norm is None else norm.detach().contiguous() for norm in norms])
-        self.struct = _Layer(*(m.struct for m in matrices), *map(_address, self._held[1]), *shape, epsilon, scale)
-
-
-class FusedLayers:
-    """Runs whole layers in one call, which spares a step some twenty operators per layer."""
-
-    def __init__(self, layers: Sequence[FusedLayer]) -> None:
-        self._kernels = _kernels()
-        self._held = layers
-        self._structs = (_Layer * len(layers))(*(layer.struct for layer in layers))
-        self._widest = max(self._structs, key=lambda own: own.qkv.outputs + 2 * own.out.inputs + own.down.inputs)
-
-    def __call__(self, layers: range, hidden: Tensor, metadata: AttentionMetadata) -> Tensor:
-        """Some neighbouring layers that share `metadata`."""
-        hidden = hidden.contiguous()
-        if metadata.native is None:
-            metadata.native = self._describe(hidden, metadata)
-        step, _ = metadata.native
-        first = layers.start - metadata.group.layers.start
-        self._kernels.mm_layers(self._structs[layers.start], len(layers), step, hidden.data_ptr(), first)
-        return hidden
-
-    def _describe(self, hidden: Tensor, metadata: AttentionMetadata) -> tuple[_Step, list[Any]]:
-        """A pass in the kernel's terms, and the arrays that this points into."""
-        assert metadata.rotary is not None
-        group = metadata.group
-        tables = [part.contiguous() for part in (*metadata.rotary, metadata.mask)]
-        # The kernel cannot check what it is handed, and would write past the end of a narrower type.
-        if any(part.dtype != torch.float32 or not part.is_cpu for part in (hidden, *tables)):
-            raise UnsupportedError("The decoder's input is not float32 like its layers. Use runtime='portable'.")
-        lanes = np.array(
-            [_lane(slot.pool.store, slot.lane, group.layers.start - slot.pool.layers.start) for slot in group.slots]
+        rows, matrix = hidden.numel() // self.inputs, byref(self.struct)
+        room = scratch(size) if (size := self._kernels.mm_linear_scratch(matrix, rows, digits)) else None
+        threads = torch.get_num_threads()
+        self._kernels.mm_linear(
+            matrix, address(hidden), address(output), rows, self.mode, digits, address(room), threads
         )
-        places = np.ascontiguousarray(np.column_stack([lanes[metadata.packing.item], group.entries]), np.int64)
-        sizes = (len(hidden), metadata.mask.shape[1], torch.get_num_threads())
-        step = _Step(*sizes, places.ctypes.data, *map(_address, tables))
-        scratch = hidden.new_empty(self._kernels.mm_scratch(self._widest, step))
-        step.scratch = scratch.data_ptr()
-        return step, [places, *tables, scratch]
-
-
-def _lane(store: Tensor, lane: int, layer: int) -> tuple[int, int, int, int]:
-    """The address of a lane's keys in a layer, and the floats to the next layer, to its values and to the next head."""
-    to_layer, to_values, to_lane, to_head, _, _ = store.stride()
-    return store.data_ptr() + store.itemsize * (layer * to_layer + lane * to_lane), to_layer, to_values, to_head
-
-
-def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Unmasked self-attention over float32 tensors of one shape, [batch, heads, tokens, size]."""
-    kernels, threads = _kernels(), torch.get_num_threads()
-    parts = [part.transpose(1, 2).contiguous() for part in (query, key, value)]
-    output = torch.empty_like(parts[0])
-    scratch = output.new_empty(threads * kernels.mm_attention_scratch(*query.shape[2:]))
-    kernels.mm_attention(*map(_address, (*parts, output)), *output.shape, scale, scratch.data_ptr(), threads)
-    return output.transpose(1, 2)
+        return output
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """For a `weight` whose size `Matrix.fits`."""
     size = len(weight)
-    hidden, weight = _as_input(hidden, size), _as_input(weight, size)
+    hidden, weight = as_input(hidden, size), as_input(weight, size)
     output = torch.empty_like(hidden)
-    _kernels().mm_rms_norm(*map(_address, (hidden, weight, output)), hidden.numel() // size, size, epsilon)
+    kernels().mm_rms_norm(*map(address, (hidden, weight, output)), hidden.numel() // size, size, epsilon)
     return output
 
 
@@ -215,5 +182,5 @@ def gelu_tanh(hidden: Tensor) -> Tensor:
     """For float32 tensors whose size `Matrix.fits`."""
     hidden = hidden.contiguous()
     output = torch.empty_like(hidden)
-    _kernels().mm_gelu(hidden.data_ptr(), output.data_ptr(), hidden.numel(), torch.get_num_threads())
+    kernels().mm_gelu(hidden.data_ptr(), output.data_ptr(), hidden.numel(), torch.get_num_threads())
     return output

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from mmdecode import compat
-from mmdecode.runner.kernels import native
+from mmdecode.runner.kernels import flash, native
 from mmdecode.runner.kernels.linears import PLAIN, best_kernel, works
 from mmdecode.runner.kernels.packing import kernel_for, packed_linear
 
@@ -20,6 +21,8 @@ _LEAST_WEIGHTS = 2**16  # in a matrix that gains from another kernel
 _MANY_ROWS = 64
 
 Faster = Callable[..., Tensor | None]  # gives `None` where the stock operator must run
+# Takes queries, keys and values [batch, heads, n, size], the scale, and a bias [batch, n] for the keys.
+Attend = Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor | None]
 
 
 class FastOperators(TorchFunctionMode):
@@ -28,18 +31,22 @@ class FastOperators(TorchFunctionMode):
     torch's default for matrix products, MKL, reaches a third of oneDNN's speed on AMD processors.
     """
 
-    def __init__(self, faster: Mapping[Any, Faster] | None = None) -> None:
+    def __init__(self, faster: Mapping[Any, Faster] | None = None, anywhere: Collection[Any] = ()) -> None:
         super().__init__()
         self._faster = faster or _FASTER
+        self._anywhere = anywhere
         self._cpu = not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in self._faster and self._cpu and args and all(part is None or _ordinary(part) for part in args):
+        if func in self._faster and (func in self._anywhere or self._takes(args)):
             result = self._faster[func](*args, **kwargs)
             if result is not None:
                 return result
         return func(*args, **kwargs)
+
+    def _takes(self, args: Any) -> bool:
+        return self._cpu and bool(args) and all(part is None or _ordinary(part) for part in args)
 
 
 class PackedOperators:
@@ -79,13 +86,36 @@ def _linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return compat.onednn_linear()(hidden.contiguous(), weight, bias)
 
 
-def _attention(*parts: Tensor, scale: float | None = None, **options: Any) -> Tensor | None:
-    plain = all(value is None or (not isinstance(value, Tensor) and not value) for value in options.values())
-    if not plain or len(parts) != 3 or parts[0].ndim != 4 or len({part.shape for part in parts}) > 1:
+def _attention(attend: Attend, *parts: Tensor, scale: float | None = None, **options: Any) -> Tensor | None:
+    """Self-attention in which all queries see the same keys goes to `attend`."""
+    mask = options.pop("attn_mask", None)
+    if any(options.values()) or len(parts) != 3 or parts[0].ndim != 4 or len({part.shape for part in parts}) > 1:
         return None
-    if best_kernel() != "native" or len(parts[0]) * parts[0].shape[1] < torch.get_num_threads():
-        return None  # the kernel gives each thread whole heads
-    return native.attention(parts[0], parts[1], parts[2], parts[0].shape[3] ** -0.5 if scale is None else scale)
+    if not parts[0].numel() or (mask is not None and not _is_per_key(mask)):
+        return None
+    bias = None if mask is None else additive(mask[:, 0, 0], torch.float32)
+    return attend(parts[0], parts[1], parts[2], parts[0].shape[3] ** -0.5 if scale is None else scale, bias)
+
+
+def _is_per_key(mask: Tensor) -> bool:
+    return mask.ndim == 4 and all(mask.shape[axis] == 1 or not mask.stride(axis) for axis in (1, 2))
+
+
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """An attention mask as what is added to the scores."""
+    if mask.is_floating_point():
+        return mask.to(dtype)
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask.bool(), torch.finfo(dtype).min)
+
+
+def _float_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor | None) -> Tensor | None:
+    return flash.attention(query, key, value, scale, bias) if best_kernel() == "native" else None
+
+
+def with_attention(attend: Attend, anywhere: bool = False) -> FastOperators:
+    """`FastOperators` with another attention. One that works `anywhere` takes every device and dtype."""
+    own = {F.scaled_dot_product_attention: partial(_attention, attend)}
+    return FastOperators({**_FASTER, **own}, own if anywhere else ())
 
 
 def _gelu(hidden: Tensor, approximate: str = "none") -> Tensor | None:
@@ -95,6 +125,6 @@ def _gelu(hidden: Tensor, approximate: str = "none") -> Tensor | None:
 
 _FASTER: dict[Any, Faster] = {
     F.linear: _linear,
-    F.scaled_dot_product_attention: _attention,
+    F.scaled_dot_product_attention: partial(_attention, _float_attention),
     F.gelu: _gelu,
 }

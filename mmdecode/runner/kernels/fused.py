@@ -1,0 +1,91 @@
+"""Whole decoder layers in the native kernel. Binds `decoder.h`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from ctypes import Structure, byref, c_double, c_int64, c_void_p
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmdecode.errors import UnsupportedError
+from mmdecode.runner.decode import AttentionMetadata
+from mmdecode.runner.kernels.native import Matrix, MatrixStruct, address, kernels
+
+
+class _Layer(Structure):
+    _fields_ = (
+        *((name, MatrixStruct) for name in ("qkv", "out", "gate_up", "down")),
+        *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")),
+        *((name, c_int64) for name in ("heads", "kv_heads", "head_size")),
+        *((name, c_double) for name in ("epsilon", "scale")),
+    )
+
+
+class _Step(Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("tokens", "width", "threads")),
+        *((name, c_void_p) for name in ("places", "cos", "sin", "mask", "scratch")),
+    )
+
+
+class FusedLayer:
+    """A decoder layer as the kernel takes it."""
+
+    def __init__(
+        self,
+        matrices: Sequence[Matrix],  # qkv, out, gate_up, down
+        norms: Sequence[Tensor | None],  # attention, mlp, query, key
+        shape: tuple[int, int, int],  # heads, kv heads, head size
+        epsilon: float,
+        scale: float,
+    ) -> None:
+        self._held = (matrices, [None if norm is None else norm.detach().contiguous() for norm in norms])
+        self.struct = _Layer(*(m.struct for m in matrices), *map(address, self._held[1]), *shape, epsilon, scale)
+
+
+class FusedLayers:
+    """Runs whole layers in one call, which spares a step some twenty operators per layer."""
+
+    def __init__(self, layers: Sequence[FusedLayer]) -> None:
+        self._kernels = kernels()
+        self._held = layers
+        self._structs = (_Layer * len(layers))(*(layer.struct for layer in layers))
+        one_token = byref(_Step(1))
+        self._widest = max(self._structs, key=lambda own: self._kernels.mm_scratch(byref(own), one_token))
+
+    def __call__(self, layers: range, hidden: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """Some neighbouring layers that share `metadata`."""
+        hidden = hidden.contiguous()
+        if metadata.native is None:
+            metadata.native = self._describe(hidden, metadata)
+        step, _ = metadata.native
+        first = layers.start - metadata.group.layers.start
+        self._kernels.mm_layers(byref(self._structs[layers.start]), len(layers), byref(step), hidden.data_ptr(), first)
+        return hidden
+
+    def _describe(self, hidden: Tensor, metadata: AttentionMetadata) -> tuple[_Step, list[Any]]:
+        """A pass in the kernel's terms, and the arrays that this points into."""
+        assert metadata.rotary is not None
+        group = metadata.group
+        tables = [part.contiguous() for part in (*metadata.rotary, metadata.mask)]
+        # The kernel cannot check what it is handed, and would write past the end of a narrower type.
+        if any(part.dtype != torch.float32 or not part.is_cpu for part in (hidden, *tables)):
+            raise UnsupportedError("The decoder's input is not float32 like its layers. Use runtime='portable'.")
+        lanes = np.array(
+            [_lane(slot.pool.store, slot.lane, group.layers.start - slot.pool.layers.start) for slot in group.slots]
+        )
+        places = np.ascontiguousarray(np.column_stack([lanes[metadata.packing.item], group.entries]), np.int64)
+        sizes = (len(hidden), metadata.mask.shape[1], torch.get_num_threads())
+        step = _Step(*sizes, places.ctypes.data, *map(address, tables))
+        scratch = hidden.new_empty(self._kernels.mm_scratch(byref(self._widest), byref(step)))
+        step.scratch = scratch.data_ptr()
+        return step, [places, *tables, scratch]
+
+
+def _lane(store: Tensor, lane: int, layer: int) -> tuple[int, int, int, int]:
+    """The address of a lane's keys in a layer, and the floats to the next layer, to its values and to the next head."""
+    to_layer, to_values, to_lane, to_head, _, _ = store.stride()
+    return store.data_ptr() + store.itemsize * (layer * to_layer + lane * to_lane), to_layer, to_values, to_head
