@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, update_wrapper
 from importlib.util import find_spec
+from pathlib import Path
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -35,6 +36,27 @@ def cache_keyword() -> str:
 
     parameters = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
     return next(name for name in CACHE_KEYWORDS if name in parameters)
+
+
+MODEL_SCAN = "create_import_structure_from_path"
+
+
+def import_transformers_with_one_scan() -> None:
+    """It reads the source of all its models, and again for `transformers.models`, whose path misses the scan's cache.
+
+    This replaces a function of theirs for a moment, so it is for the command's own process only.
+    """
+    from transformers.utils import import_utils
+
+    scan = getattr(import_utils, MODEL_SCAN, None)
+    if scan is None:
+        return
+    folder = Path(import_utils.__file__).parents[1] / "models"
+    setattr(import_utils, MODEL_SCAN, lambda path: scan(folder if Path(path) == folder / "__init__.py" else path))
+    try:
+        import transformers.models  # noqa: F401
+    finally:
+        setattr(import_utils, MODEL_SCAN, scan)
 
 
 def pad_token(generation_config: Any) -> int | None:

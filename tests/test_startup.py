@@ -49,3 +49,19 @@ with heavy_imports():
 print(during, gc.isenabled(), gc.get_freeze_count() > frozen)
 """
     assert last_line(script) == expected.split()
+
+
+def test_transformers_scans_its_models_once_and_finds_the_same():
+    script = """
+import hashlib, sys
+from mmdecode import compat
+import transformers.utils.import_utils as utils
+scan, opened = getattr(utils, compat.MODEL_SCAN), []
+sys.addaudithook(lambda event, arguments: event == "open" and opened.append(str(arguments[0])))
+{}
+from transformers import models
+names = hashlib.sha256(repr(sorted(models.__all__)).encode()).hexdigest()
+print(names, getattr(utils, compat.MODEL_SCAN) is scan, any(path.endswith("modeling_llava.py") for path in opened))
+"""
+    names, *_ = last_line(script.format(""))
+    assert last_line(script.format("compat.import_transformers_with_one_scan()")) == [names, "True", "False"]

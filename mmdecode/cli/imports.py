@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from mmdecode import compat
+
 
 @contextmanager
 def heavy_imports() -> Iterator[None]:
@@ -14,6 +16,7 @@ def heavy_imports() -> Iterator[None]:
         return
     gc.disable()
     try:
+        compat.import_transformers_with_one_scan()
         yield
     finally:
         gc.freeze()

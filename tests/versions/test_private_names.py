@@ -63,7 +63,7 @@ OWNERS = {
     **owners(lambda: torch.compile(nn.Identity(), backend="eager"), "_orig_mod"),
     **owners(lambda: torch, "_dynamo _C"),
     **owners(lambda: torch._C, "_cuda_endAllocateToPool"),
-    **owners(lambda: torch.cpu, "_is_avx512_bf16_supported", "_is_vnni_supported"),
+    **owners(lambda: torch.cpu, "_is_avx512_bf16_supported _is_vnni_supported"),
     **owners(lambda: torch.zeros(1), "_version"),
     **owners(lambda: torch.ops.mkldnn, "_reorder_linear_weight _linear_pointwise"),
     **owners(reporting, "_output_capturing_hooks_installed"),
@@ -86,6 +86,10 @@ def test_it_exists(name):
     if name.startswith("_cuda") and not torch.backends.cuda.is_built():
         pytest.skip("this build of torch has no CUDA")
     assert exists
+
+
+def test_the_scan_of_transformers_models_is_cached():
+    assert hasattr(pkgutil.resolve_name(f"transformers.utils.import_utils:{compat.MODEL_SCAN}"), "cache_info")
 
 
 def test_the_compilers_settings_exist():
