@@ -396,10 +396,8 @@ def twin(
     copied = copy.copy(module)
     for name, value in vars(module).items():
         # accelerate and peft replace `forward` on the instance with callables bound to it.
-        if isinstance(value, MethodType) and value.__self__ is module:
-            vars(copied)[name] = MethodType(value.__func__, copied)
-        elif isinstance(value, partial) and value.args[:1] and value.args[0] is module:
-            vars(copied)[name] = update_wrapper(partial(value.func, copied, *value.args[1:], **value.keywords), value)
+        if isinstance(value, MethodType | partial):
+            vars(copied)[name] = rebound(value, module, copied)
     for name in ("_forward_hooks", "_forward_pre_hooks"):
         hooks = vars(module)[name].items()
         vars(copied)[name] = OrderedDict(
@@ -410,6 +408,15 @@ def twin(
     if own_buffers:
         copied._buffers = {name: None if value is None else value.clone() for name, value in module._buffers.items()}
     return copied
+
+
+def rebound(function: Any, module: nn.Module, copied: nn.Module) -> Any:
+    """For `copied`, a callable that may be bound to `module`."""
+    if isinstance(function, MethodType) and function.__self__ is module:
+        return MethodType(function.__func__, copied)
+    if isinstance(function, partial) and function.args[:1] and function.args[0] is module:
+        return update_wrapper(partial(function.func, copied, *function.args[1:], **function.keywords), function)
+    return function
 
 
 def _on_original(hook: Callable[..., Any], original: nn.Module, copied: nn.Module, *arguments: Any) -> Any:
@@ -457,8 +464,17 @@ def onednn_int8_linear(weight: Tensor, scales: Tensor) -> Callable[[Tensor], Ten
     import torch
 
     packed, zeros = torch.ops.onednn.qlinear_prepack(weight, None), torch.zeros_like(scales, dtype=torch.int64)
-    operator, plain_output = torch.ops.onednn.qlinear_pointwise, (None, 1.0, 0, torch.float32, "none", [], "")
+    operator = torch.ops.onednn.qlinear_pointwise
+    plain_output: Any = (None, 1.0, 0, torch.float32, "none", [], "")  # no bias, no requantising, no activation
     return lambda hidden: operator(hidden, 1.0, 128, packed, scales, zeros, *plain_output)
+
+
+def cpu_features() -> tuple[object, ...]:
+    """Those that decide which arithmetic is quickest."""
+    import torch
+
+    has_amx = torch.cpu._is_amx_tile_supported()
+    return torch.backends.cpu.get_cpu_capability(), cpu_has_vnni(), cpu_has_bfloat16(), has_amx
 
 
 def cpu_has_vnni() -> bool:

@@ -29,6 +29,10 @@ class FastVlm(SquareAdapter):
         blocks = getattr(self.encoder.timm_model.stages[-1], "blocks", [None])
         return all(hasattr(getattr(block, "token_mixer", None), "qkv") for block in blocks)
 
+    @property
+    def encoder_obstacle(self) -> str:
+        return "its encoder is convolutional"
+
     def patch_tokens(self, visual: Visual, tokens: int) -> Tensor:
         return torch.arange(tokens)[None]
 

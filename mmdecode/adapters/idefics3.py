@@ -24,6 +24,12 @@ class Idefics3(TiledAdapter):
     marks_tiles = True
 
     @property
+    def fast_patch_keep(self) -> float:
+        """Measured on the encoder of SmolVLM-256M and 500M, and on no other."""
+        config = self.model.config.vision_config
+        return 0.6 if (config.hidden_size, config.num_hidden_layers, config.image_size) == (768, 12, 512) else 1.0
+
+    @property
     def decoder(self) -> Any:
         return self.model.model.text_model
 
@@ -83,7 +89,10 @@ class Idefics3(TiledAdapter):
             return [visual]
         extras = [{"columns": 1, "mask": None if mask is None else mask[at, None]} for at in present]
         tokens = visual.tokens // len(present)
-        return [Visual(visual.pixels[at, None], tokens, own) for at, own in zip(present, extras, strict=True)]
+        return [
+            Visual(visual.pixels[at, None], tokens, own, patch_keep=visual.patch_keep)
+            for at, own in zip(present, extras, strict=True)
+        ]
 
     def encode(self, visual: Visual) -> Features:
         present, mask = self._present(visual), visual.extras["mask"]

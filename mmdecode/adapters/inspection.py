@@ -1,11 +1,12 @@
-"""Looking inside the vision encoder while it encodes, on a twin of the model and with fused attention."""
+"""Running the vision encoder on a twin of the model: approximately, or to look inside it while it encodes."""
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +17,16 @@ from mmdecode.adapters.features import Features
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.model import OwnForward
 from mmdecode.core.prompt import Visual
+from mmdecode.runner.encoder.merging import Merger
+from mmdecode.runner.encoder.twin import approximate
 from mmdecode.runner.kernels.operators import FastOperators
-from mmdecode.runner.reroute import reroute
+from mmdecode.runner.reroute import attentions_of, reroute
 
 Rewrite = Callable[[Tensor], Tensor]
 
 _QUERY_BLOCK = 128  # queries whose attention weights exist at one time
 _CLASS_TOKENS = ("class_embedding", "cls_token")
+_NO_TRANSFORMER = "its encoder is not a plain stack of transformer layers"
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +65,9 @@ class Inspection:
 class Watcher:
     """Stands in for the attention of the watched layers, and notes what passes through them."""
 
-    def __init__(self, patch_states: Callable[[Any], Tensor]) -> None:
+    def __init__(self, patch_states: Callable[[Any], Tensor], merger: Merger | None = None) -> None:
         self.patch_states = patch_states
+        self.merger = merger
         self.calls: dict[int, list[Glimpse]] = {}
 
     def enter(self, layer: nn.Module, arguments: tuple[Any, ...]) -> None:
@@ -78,11 +83,15 @@ class Watcher:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         self.note(query, key, scale)
+        if self.merger:
+            return self.merger.attend(query, key, value, scale)
         mask = None if self.visible is None else self.visible[:, None, None]
         return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale).transpose(1, 2)
 
     def leave(self, index: int, layer: nn.Module, arguments: Any, output: Any) -> None:
         queries, keys = (torch.cat(parts, 2) for parts in zip(*self.parts, strict=True))
+        if self.merger:
+            queries, keys = self.merger.spread(queries), self.merger.spread(keys)
         padding = torch.zeros_like(keys[:, 0, :, 0], dtype=torch.bool) if self.visible is None else ~self.visible
         states = self.patch_states(output).reshape(*padding.shape, -1)
         self.calls.setdefault(index, []).append(Glimpse(queries, keys, states, padding))
@@ -143,13 +152,50 @@ class Inspectable(OwnForward):
 
     def watched_model(self, blocks: Sequence[Any], watcher: Watcher) -> Any:
         """A twin of the model, in which these encoder layers show their queries and keys to `watcher`."""
+        self._install_capturing_hooks()
+        return reroute(self.model, [part for block in blocks for part in attentions_of(block)], watcher.attend)
+
+    def _install_capturing_hooks(self) -> None:
+        """transformers would add these to a twin and to the layers that it shares, and later to those again."""
         if hasattr(self.model.config, "vision_feature_layer"):
-            # transformers would add these to the twin and to the layers that it shares, and later to those again.
             compat.install_capturing_hooks(self.encoder)
-        attentions = [
-            part for block in blocks for part in block.children() if type(part).__name__.endswith("Attention")
-        ]
-        return reroute(self.model, attentions, watcher.attend)
+
+    @property
+    def encoder_dtype(self) -> torch.dtype:
+        dtypes: Iterator[torch.dtype] = (weight.dtype for weight in self.encoder.parameters())
+        return next(dtype for dtype in dtypes if dtype.is_floating_point)
+
+    @property
+    def encoder_obstacle(self) -> str | None:
+        """Why the encoder's layers cannot be run on cheaper arithmetic, if they cannot."""
+        return None if any(isinstance(own, nn.ModuleList) for own in self.encoder.modules()) else _NO_TRANSFORMER
+
+    @property
+    def merging_obstacle(self) -> str | None:
+        """Why they cannot be run on fewer patches."""
+        if reason := self.encoder_obstacle:
+            return reason
+        attentions = [attentions_of(block) for block in self._blocks]
+        return None if all(len(own) == 1 and hasattr(own[0], "config") for own in attentions) else _NO_TRANSFORMER
+
+    @property
+    def fast_patch_keep(self) -> float:
+        """The `PatchMerge.keep` that is known to keep this encoder's quality."""
+        return 1.0
+
+    @contextmanager
+    def encoding(self, visual: Visual, watched: Collection[int] = ()) -> Iterator[tuple[Self, Merger | None]]:
+        """For the length of one pass, an adapter whose encoder runs as approximately as was asked, and its merger."""
+        kernel = self.approximation.encoder_kernel
+        keep = self.approximation.patch_keep if visual.patch_keep is None else visual.patch_keep
+        twin, operators, merger = self, FastOperators(), None
+        if kernel or keep < 1:
+            self._install_capturing_hooks()
+            twin, read = copy.copy(self), self.feature_layers
+            merger = Merger(keep, max(0, *read) + 1, self.has_cls) if keep < 1 else None
+            twin.model, operators = approximate(self.model, [*self._blocks], kernel, merger, {*read, *watched})
+        with operators, compat.own_pass():
+            yield twin, merger
 
     def patch_states(self, output: Any) -> Tensor:
         """An encoder layer's output, with the positions before the width."""
@@ -168,15 +214,15 @@ class Inspectable(OwnForward):
         """
         blocks = self._blocks
         watched = {layer % len(blocks) for layer in layers} | ({0} if rewrite else set())
-        watcher, twin = Watcher(self.patch_states), copy.copy(self)
-        twin.model = self.watched_model([blocks[index] for index in watched], watcher)
-        # Hooks on a twin's layers are its own. Each is put first, so transformers' hooks see the rewritten states.
-        if rewrite:
-            twin._blocks[0].register_forward_hook(lambda _, __, states: rewrite(states), prepend=True)
-        for index in watched:
-            twin._blocks[index].register_forward_pre_hook(watcher.enter)
-            twin._blocks[index].register_forward_hook(partial(watcher.leave, index), prepend=True)
-        with FastOperators(), compat.own_pass():
+        with self.encoding(visual, watched) as (encoding, merger):
+            watcher, twin = Watcher(self.patch_states, merger), copy.copy(encoding)
+            twin.model = encoding.watched_model([encoding._blocks[index] for index in watched], watcher)
+            # Hooks on a twin's layers are its own. Each is put first, so transformers' hooks see the rewritten states.
+            if rewrite:
+                twin._blocks[0].register_forward_hook(lambda _, __, states: rewrite(states), prepend=True)
+            for index in watched:
+                twin._blocks[index].register_forward_pre_hook(watcher.enter)
+                twin._blocks[index].register_forward_hook(partial(watcher.leave, index), prepend=True)
             features = twin.encode(visual)
         if memory is not None and rewrite is None:
             memory.put(("features", visual.key), features)

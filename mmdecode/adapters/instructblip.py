@@ -69,18 +69,21 @@ class InstructBlip(SquareAdapter):
             ids = torch.tensor(self.processor.qformer_tokenizer(self.text(prompt.ids))["input_ids"])
         return replace(prompt, images=tuple(self._asked(visual, ids) for visual in prompt.images))
 
+    def _patches(self, visual: Visual) -> Tensor:
+        with self.encoding(visual) as (twin, _):
+            states: Tensor = twin.encoder(pixel_values=self.pixels(visual, self.encoder)[None]).last_hidden_state
+        return states
+
     def encode(self, visual: Visual) -> Features:
         return self.assemble(visual, None)
 
     def assemble(self, visual: Visual, memory: EncoderCache | None) -> Features:
         """Only the Q-Former depends on the question, so questions about one image share the encoder's work."""
         model, device = self.model, home(self.model.qformer)
+        patches = recall(
+            memory, lambda: ("patches", cache_key(visual.pixels, visual.patch_keep)), lambda: self._patches(visual)
+        )
         with FastOperators():
-            patches = recall(
-                memory,
-                lambda: ("patches", cache_key(visual.pixels)),
-                lambda: self.encoder(pixel_values=self.pixels(visual, self.encoder)[None]).last_hidden_state,
-            )
             count = model.query_tokens.shape[1]
             states = model.qformer(
                 input_ids=visual.extras["question"][None].to(device),

@@ -15,6 +15,10 @@ from mmdecode.core.prompt import EmbeddedPrompt
 class Qwen3VL(DeepstackAdapter, Qwen2VL):
     model_types = ("qwen3_vl", "qwen3_vl_moe")
 
+    @property
+    def feature_layers(self) -> list[int]:
+        return [*super().feature_layers, *getattr(self.encoder, "deepstack_visual_indexes", ())]
+
     def additions(self, output: Any) -> Tensor | None:
         layers = [own.to(output.pooler_output[0]) for own in compat.deepstack_features(output)]
         return torch.stack(layers, 1) if layers else None

@@ -25,7 +25,6 @@ from mmdecode.core.model import Adapter, Runtime
 from mmdecode.core.past import Past
 from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt, Visual
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
-from mmdecode.runner.kernels.operators import FastOperators
 from mmdecode.runner.runtimes import choose_runtime
 from mmdecode.runner.stack import Stack, home
 
@@ -247,8 +246,8 @@ class VisionAdapter(Inspectable):
         """`encode`, from whatever parts of the work `memory` holds."""
         if (pieces := self.pieces(visual)) != [visual]:
             return self.join(visual, [self.features(piece, memory) for piece in pieces])
-        with FastOperators(), compat.own_pass():
-            return self.encode(visual)
+        with self.encoding(visual) as (twin, _):
+            return twin.encode(visual)
 
     def prefix(self, prompt: Prompt, memory: EncoderCache | None = None) -> EmbeddedPrompt:
         return self.merge(prompt, [self.features(visual, memory) for visual in prompt.images])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import asdict
 from functools import partial
 from typing import Any, Literal, overload
 
@@ -22,6 +23,7 @@ from mmdecode.adapters.generators.checkpoints import locate, require_keys
 from mmdecode.adapters.generators.families import PRETRAINED, from_checkpoint, pretrained
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api import hub_cache
+from mmdecode.api.fast import FastOptions
 from mmdecode.api.painter import Painter
 from mmdecode.api.vlm import VLM
 from mmdecode.defaults import DEFAULT_MODEL, DEFAULT_PAINTER
@@ -57,8 +59,8 @@ def pick_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.d
 class Unified(VLM, Painter):
     """A model that both answers and draws."""
 
-    def __init__(self, generator: Generator) -> None:
-        VLM.__init__(self, generator.model, generator.processor)
+    def __init__(self, generator: Generator, fast: FastOptions | None = None) -> None:
+        VLM.__init__(self, generator.model, generator.processor, fast)
         Painter.__init__(self, generator)
 
 
@@ -122,17 +124,23 @@ def load(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     makes: Literal["text", "image"] | None = None,
+    fast: bool = False,
+    encoder_precision: str | None = None,
+    decoder_precision: str | None = None,
     **options: Any,
 ) -> Any:
     """Load a model by hub name or from a folder, on the best device unless one is named.
 
     The result is a `VLM`, a `Painter`, or both at once; `makes` refuses the wrong kind before it is downloaded.
-    Other options, such as `device_map`, `quantization_config` and `revision`, go to `from_pretrained`. For those of
-    LlamaGen and MAR, see `docs/image-generation.md`.
+    `fast` and the precisions are those of `wrap`. Other options, such as `device_map`, `quantization_config` and
+    `revision`, go to `from_pretrained`. For those of LlamaGen and MAR, see `docs/image-generation.md`.
     """
     name = os.path.expanduser(name)
     require(makes in (None, "text", "image"), f"makes must be 'text' or 'image', not {makes!r}.")
     require(device is None or "device_map" not in options, "Give device or device_map, not both.")
+    quick = FastOptions(fast, encoder_precision, decoder_precision)
+    if makes == "image":
+        _check_exact(quick)
     mapped = options.get("device_map")
     target = pick_device("cpu" if mapped in ("cpu", {"": "cpu"}) else device)
     precision = pick_dtype(options.pop("torch_dtype", dtype), target)
@@ -140,6 +148,7 @@ def load(
     try:
         if checkpoint := locate(name, hub, {key: value for key, value in options.items() if key not in hub}):
             _check_use(name, "it only draws", True, makes)
+            _check_exact(quick)
             return Painter(from_checkpoint(checkpoint, target, None if isinstance(precision, str) else precision))
         if target.type != "cpu":
             options.setdefault("device_map", target)
@@ -148,22 +157,42 @@ def load(
         raise
     except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise MMDecodeError(f"Cannot load the model {name!r}: {error}") from error
-    return wrap(model, processor)
+    return wrap(model, processor, **asdict(quick))
 
 
-def wrap(model: Any, processor: Any = None) -> Any:
+def wrap(
+    model: Any,
+    processor: Any = None,
+    *,
+    fast: bool = False,
+    encoder_precision: str | None = None,
+    decoder_precision: str | None = None,
+) -> Any:
     """Use a model that is already loaded, or an adapter of your own. It is neither copied nor changed.
 
-    The result is a `VLM`, a `Painter`, or both at once.
+    The result is a `VLM`, a `Painter`, or both at once. `fast` answers sooner and only nearly the same, in whatever
+    ways suit this model and device; `vlm.approximation` says which. `encoder_precision` ("int8", "bfloat16") and
+    `decoder_precision` ("int8") set one part, and may also be "auto" or "exact". See `docs/fast.md`.
     """
+    quick = FastOptions(fast, encoder_precision, decoder_precision)
     if isinstance(model, Generator | VisionAdapter):
         require(processor is None, "An adapter has its processor already. Give only the adapter.")
-        return Painter(model) if isinstance(model, Generator) else VLM(model)
+        return _painter(model, quick) if isinstance(model, Generator) else VLM(model, fast=quick)
     config = getattr(unwrap(model), "config", None)
     kind = getattr(config, "model_type", type(model).__name__)
     obstacle = refusal(type(unwrap(model)), config)
     _check_use(kind, obstacle, kind in PRETRAINED, None)
     if kind not in PRETRAINED:
-        return VLM(model, processor)
+        return VLM(model, processor, quick)
     generator = pretrained(kind)(unwrap(model), processor)
-    return Painter(generator) if obstacle else Unified(generator)
+    return _painter(generator, quick) if obstacle else Unified(generator, quick)
+
+
+def _painter(generator: Generator, quick: FastOptions) -> Painter:
+    _check_exact(quick)
+    return Painter(generator)
+
+
+def _check_exact(quick: FastOptions) -> None:
+    if quick:
+        raise UnsupportedError("fast and the precisions are for answering. To draw sooner, use methods='jacobi'.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,9 +12,11 @@ from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.answer import Answer, Stream
 from mmdecode.api.call import ONE_CALL, Call
 from mmdecode.api.chat import Chat
+from mmdecode.api.fast import FastOptions
 from mmdecode.api.inputs import InputProcessor, check_max_side
 from mmdecode.api.messages import Images, Question, conversation
 from mmdecode.api.specs import Methods
+from mmdecode.core.approximation import Approximation
 from mmdecode.core.noise import Seed, row_seeds
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
@@ -37,16 +40,31 @@ class VLM:
     - transformers' generation options, such as `max_new_tokens`, `top_p`, `num_beams` and `stop_strings`.
     """
 
-    def __init__(self, model: Any, processor: Any = None) -> None:
+    def __init__(self, model: Any, processor: Any = None, fast: FastOptions | None = None) -> None:
         adapter = adapt(model, processor)
         self._given = model if isinstance(model, VisionAdapter) else None
         self.model = model if self._given is None else adapter.model
         self.processor = adapter.processor
+        self.fast_options = FastOptions() if fast is None else fast
+        self._chosen: dict[tuple[Any, ...], Approximation] = {}  # by where and how the weights are held
+        if fast:
+            logging.getLogger(__name__).info("mmdecode runs this model as: %s", self.approximation)
 
     @property
     def adapter(self) -> VisionAdapter:
         """The one that was wrapped, or else a new one for the model as it is now."""
-        return self._given or adapt(self.model, self.processor)
+        adapter = self._given or adapt(self.model, self.processor)
+        if not self.fast_options:
+            return adapter
+        place = (adapter.device, adapter.model.dtype)
+        if place not in self._chosen:
+            self._chosen[place] = self.fast_options.choose(adapter)
+        return adapter.approximated(self._chosen[place])
+
+    @property
+    def approximation(self) -> Approximation:
+        """What `fast` and the precisions have come to on this model and device. Print it to see."""
+        return self.adapter.approximation
 
     def ask(
         self, image: Images = None, prompt: Question = DEFAULT_PROMPT, *, seed: Seed = None, **options: Any

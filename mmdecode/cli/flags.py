@@ -35,3 +35,8 @@ PromptTemplate = Annotated[
 ]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Use only the first N records.")]
 Compile = Annotated[bool, Option("--compile", help="Run decoding steps under torch.compile.")]
+Fast = Annotated[bool, Option("--fast", help="Answer sooner, and only nearly the same. It says what it chose.")]
+EncoderPrecision = Annotated[
+    str | None, Option(metavar="NAME", help="The vision encoder's arithmetic: int8, bfloat16, auto or exact.")
+]
+DecoderPrecision = Annotated[str | None, Option(metavar="NAME", help="The decoder's weights: int8, auto or exact.")]

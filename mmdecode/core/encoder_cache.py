@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 from PIL.Image import Image
 from torch import Tensor
 
+from mmdecode.core.approximation import Approximation
+from mmdecode.errors import require
+
 T = TypeVar("T")
 
 _ENTRY_BYTES = 4096  # Python's own overhead, so that tiny entries cannot pile up
@@ -43,6 +46,15 @@ class EncoderCache:
         self.limit, self.entries = limit, entries
         self._pools: tuple[OrderedDict[Hashable, tuple[Any, int]], ...] = (OrderedDict(), OrderedDict())  # small, large
         self._used = [0, 0]
+        self._approximation: Approximation | None = None
+
+    def claim(self, approximation: Approximation) -> None:
+        """Its keys do not say how an image was encoded, so it serves only one way of doing that."""
+        self._approximation = self._approximation or approximation
+        require(
+            self._approximation == approximation,
+            f"This memory holds images of a model that runs otherwise ({self._approximation}). Use a new one.",
+        )
 
     @property
     def used(self) -> int:

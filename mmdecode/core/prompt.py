@@ -49,10 +49,12 @@ class Visual:
     extras: Mapping[str, Any] = field(default_factory=dict)  # whatever else its adapter needs to encode it
     source: Image | None = None  # unknown when the caller passed tensors
     options: Mapping[str, Any] = field(default_factory=dict)  # processor arguments that made `pixels`
+    patch_keep: float | None = None  # as a `PatchMerge` has set it; `None` leaves it to the adapter
 
     @cached_property
     def key(self) -> bytes:
-        return cache_key(self.pixels, *(part for item in sorted(self.extras.items()) for part in item))
+        extras = [part for item in sorted(self.extras.items()) for part in item]
+        return cache_key(self.pixels, *extras, *(() if self.patch_keep is None else (self.patch_keep,)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -44,7 +44,7 @@ class RequestState:
         self.tokens: list[int] = []
         self.notes: list[Any] = []
         self.beams: Sequence[Beam] = ()  # a beam search's results, best first
-        self.stats = Stats(runtime=engine.runtime.name)
+        self.stats = Stats(runtime=engine.runtime.name, approximation=str(engine.adapter.approximation))
         self.error: Exception | None = None
 
         self.settled: list[int] = []  # the generated tokens above the tree

@@ -5,6 +5,7 @@ from mmdecode.dropping.divprune import DivPrune
 from mmdecode.dropping.evict import Evict
 from mmdecode.dropping.fastv import FastV
 from mmdecode.dropping.mustdrop import MustDrop
+from mmdecode.dropping.patchmerge import PatchMerge
 from mmdecode.dropping.pyramiddrop import PyramidDrop
 from mmdecode.dropping.tiledrop import TileDrop
 from mmdecode.dropping.visionzip import VisionZip
@@ -15,6 +16,7 @@ __all__ = [
     "Evict",
     "FastV",
     "MustDrop",
+    "PatchMerge",
     "PoolDrop",
     "PyramidDrop",
     "RandomDrop",

@@ -49,6 +49,8 @@ class Engine:
         self.config = config = config or EngineConfig()
         if memory is None and config.encoder_cache_bytes:
             memory = EncoderCache(config.encoder_cache_bytes)
+        if memory is not None:
+            memory.claim(self.adapter.approximation)
         self.memory = memory
         self.runner = make_runner(self.adapter, config.runtime, config.compile)
         self.intake = Intake(self.adapter, self.runner, config, memory)

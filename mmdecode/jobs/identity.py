@@ -1,9 +1,11 @@
 """Which model a run used."""
 
+from dataclasses import asdict
 from typing import Any
 
 from mmdecode.api import hub_cache
 from mmdecode.api.vlm import VLM
+from mmdecode.core.approximation import EXACT
 from mmdecode.core.prompt import digest
 from mmdecode.jobs.settings import Settings
 
@@ -20,6 +22,7 @@ def identify(vlm: VLM, settings: Settings) -> dict[str, Any]:
         "revision": _commit(str(model.name_or_path), settings),
         "weights": digest(*samples).hex()[:16],
         "dtype": str(model.dtype).removeprefix("torch."),
+        **({} if vlm.approximation == EXACT else {"approximation": asdict(vlm.approximation)}),
     }
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from mmdecode.jobs.keys import Recorded
 
 FORMAT, VERSION = "mmdecode-run", 1
+DECISIVE = ("weights", "dtype", "approximation")  # of the model
 RESUMABLE = "The answers so far are kept; the same command resumes."  # ends an error in writing
 
 _PACKAGES = ("torch", "torchvision", "transformers", "tokenizers", "pillow", "numpy")
@@ -41,6 +42,7 @@ def describe(settings: Settings, methods: Sequence[str]) -> dict[str, Any]:
             "default_prompt": common_prompt(Settings()),
             "prompt_template": settings.prompt_template,
             **{name: getattr(settings, name) for name in ("id_field", "image_field", "prompt_field")},
+            **settings.fast_options,
             **{name: value for name, value in sorted(settings.options.items()) if name not in _ONLY_SPEED},
         }
     )

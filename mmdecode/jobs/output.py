@@ -17,7 +17,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mmdecode.errors import MMDecodeError, require
-from mmdecode.jobs.manifest import RESUMABLE, Manifest
+from mmdecode.jobs.manifest import DECISIVE, RESUMABLE, Manifest
 from mmdecode.jobs.plan import Plan
 from mmdecode.utils.files import atomic_write, naming_errors
 
@@ -135,7 +135,7 @@ class Output:
         return done
 
     def begin(self, described: Mapping[str, Any], model: Mapping[str, Any], start: Mapping[str, Any]) -> Journal:
-        self.manifest.check("model", model, ("weights", "dtype"))
+        self.manifest.check("model", model, DECISIVE)
         with writing(self.path):
             if not self.manifest.stored:
                 shutil.rmtree(self.parts, ignore_errors=True)

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from mmdecode.errors import require, shorten
-from mmdecode.jobs.manifest import describe
+from mmdecode.jobs.manifest import DECISIVE, describe
 from mmdecode.jobs.output import Journal, Output, parts_folder
 from mmdecode.jobs.plan import Inputs, Plan, chunks
 from mmdecode.jobs.settings import PathLike, Settings
@@ -210,6 +210,8 @@ class _Run:
             require(folder.is_dir(), f"Every machine must see the output's folder, {own.path.parent}.")
             part = folder / f"{team.rank}-{os.getpid()}-{time.time_ns()}.jsonl"
             own.journal = self.stack.enter_context(closing(Journal(part, self.plan)))
+        if vlm.fast_options and settings.progress and not team.rank:
+            print(f"Running as: {vlm.approximation}.", file=sys.stderr)
         bar = self._progress()
         for worker in workers:
             worker.notify = partial(bar.write, file=sys.stderr)
@@ -253,7 +255,7 @@ class _Run:
         for model, device, results in pool.answer(self._mine()):
             if own.journal is None:
                 self._begin(model, device, pool.size)
-            self.outputs[0].manifest.check("model", model, ("weights", "dtype"))
+            self.outputs[0].manifest.check("model", model, DECISIVE)
             for number, result in results:
                 report(number, result)
         own.seconds = time.perf_counter() - began

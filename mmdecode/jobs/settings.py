@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 BACKENDS = ("auto", "local", "accelerate", "ray")
+_FAST = ("fast", "encoder_precision", "decoder_precision")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class Settings:
 
     options: dict[str, Any] = field(default_factory=dict)  # those of `VLM.ask`
 
+    fast: bool = False
+    encoder_precision: str | None = None
+    decoder_precision: str | None = None
+
     def __post_init__(self) -> None:
         for name in ("limit", "batch_size", "cache_mb", "workers"):
             value = getattr(self, name)
@@ -64,6 +69,10 @@ class Settings:
             require(
                 (self.revision, self.device, self.dtype) == (None, None, None),
                 "revision, device and dtype are for loading a model, and this one is loaded already.",
+            )
+            require(
+                not any(getattr(self, name) for name in _FAST),
+                "fast and the precisions are for loading a model, and this one is loaded. Give them to mm.wrap.",
             )
             require(self.backend != "ray", "Ray's workers load the model themselves. Give its name or folder.")
 
@@ -87,10 +96,18 @@ class Settings:
     def fields(self) -> Fields:
         return Fields(id=self.id_field, image=self.image_field, prompt=self.prompt_field)
 
+    @property
+    def fast_options(self) -> dict[str, Any]:
+        """Those that were given, here or when the model was loaded."""
+        source = getattr(self.model, "fast_options", self)
+        return {name: value for name in _FAST if (value := getattr(source, name))}
+
     def load(self, device: Any = None) -> VLM:
         from mmdecode.api import VLM, load
 
         if isinstance(self.model, VLM):
             return self.model
         hub: dict[str, Any] = {} if self.revision is None else {"revision": self.revision}
-        return load(self.model, makes="text", device=self.device or device, dtype=self.dtype, **hub)
+        return load(
+            self.model, makes="text", device=self.device or device, dtype=self.dtype, **self.fast_options, **hub
+        )

@@ -23,6 +23,10 @@ _BACKEND = "mmdecode"
 _REDUNDANT = frozenset({"scaling", "sliding_window", "is_causal", "position_ids", "use_cache", "output_attentions"})
 
 
+def attentions_of(layer: nn.Module) -> list[nn.Module]:
+    return [part for part in layer.children() if type(part).__name__.endswith("Attention")]
+
+
 def reroute(root: M, targets: Collection[nn.Module], attend: Attend, strict: bool = False) -> M:
     """A twin of `root` whose `targets`, attention modules inside it, call `attend`.
 

@@ -15,6 +15,15 @@ from mmdecode.runner.tuned import Tuned, int8_obstacle, is_untouched, obstacle
 RUNTIMES = ("auto", "tuned", "portable", "graphs")
 
 
+class NoInt8DecoderError(UnsupportedError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"The 8-bit decoder cannot be used: {self.reason}. Load the model with decoder_precision='exact'."
+
+
 def choose_runtime(stack: Stack, name: str = "auto", compile: bool = False, precision: str | None = None) -> Runtime:
     if name not in RUNTIMES:
         raise unknown("runtime", name, RUNTIMES)
@@ -39,14 +48,8 @@ def _eager_or_compiled(stack: Stack, name: str, compile: bool) -> Runtime:
 
 def _int8(stack: Stack) -> Runtime:
     if reason := int8_obstacle(stack):
-        raise no_int8_decoder(reason)
+        raise NoInt8DecoderError(reason)
     return Tuned(stack, int8=True)
-
-
-def no_int8_decoder(reason: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"The 8-bit decoder cannot be used here: {reason}. Load the model with decoder_precision='exact'."
-    )
 
 
 def _graphed(stack: Stack, compile: bool) -> Runtime:

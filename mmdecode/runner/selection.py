@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from mmdecode import compat
-from mmdecode.core.approximation import EXACT
+from mmdecode.core.approximation import EXACT, Approximation
 from mmdecode.core.model import Adapter, OwnForward, Runtime
 from mmdecode.errors import UnsupportedError, unknown
 from mmdecode.runner import changes, probe
@@ -14,7 +14,7 @@ from mmdecode.runner.generic import GenericRunner
 from mmdecode.runner.interface import ModelRunner
 from mmdecode.runner.layer_spec import NeedsOwnForward
 from mmdecode.runner.layers import LayerRunner
-from mmdecode.runner.runtimes import RUNTIMES, no_int8_decoder
+from mmdecode.runner.runtimes import RUNTIMES, NoInt8DecoderError
 from mmdecode.runner.stack import StackRuntime, stable_length
 
 GENERIC = "generic"
@@ -28,8 +28,17 @@ _TESTED = frozenset(
 def make_runner(adapter: Adapter, runtime: Runtime | str = "auto", compile: bool = False) -> ModelRunner:
     runner = _runner(adapter, runtime, compile)
     if adapter.approximation.decoder_precision and not runner.runtime.rounds_prompts:
-        raise no_int8_decoder(f"it needs the tuned runtime, uncompiled, and this would be {runner.runtime.name}")
+        raise NoInt8DecoderError(f"it needs the tuned runtime, uncompiled, and this would be {runner.runtime.name}")
     return runner
+
+
+def int8_decoder_obstacle(adapter: Adapter) -> str | None:
+    """Why an adapter's decoder cannot run on 8-bit weights. Only making them shows it, and they are kept."""
+    try:
+        make_runner(adapter.approximated(Approximation(decoder_precision="int8")))
+    except NoInt8DecoderError as error:
+        return error.reason
+    return None
 
 
 def _runner(adapter: Adapter, runtime: Runtime | str, compile: bool) -> ModelRunner:

@@ -63,7 +63,7 @@ OWNERS = {
     **owners(lambda: torch.compile(nn.Identity(), backend="eager"), "_orig_mod"),
     **owners(lambda: torch, "_dynamo _C"),
     **owners(lambda: torch._C, "_cuda_endAllocateToPool"),
-    **owners(lambda: torch.cpu, "_is_avx512_bf16_supported _is_vnni_supported"),
+    **owners(lambda: torch.cpu, "_is_avx512_bf16_supported _is_vnni_supported _is_amx_tile_supported"),
     **owners(lambda: torch.zeros(1), "_version"),
     **owners(lambda: torch.ops.mkldnn, "_reorder_linear_weight _linear_pointwise"),
     **owners(reporting, "_output_capturing_hooks_installed"),

@@ -269,6 +269,10 @@ class GenericAdapter(VisionAdapter):
 
     # What only an adapter of the family can do.
 
+    @property
+    def encoder_obstacle(self) -> str:
+        return f"it needs an adapter, and this {self.model.config.model_type} model has none"
+
     def visuals(self, rows: Sequence[Sequence[int]], inputs: Mapping[str, Any]) -> Iterator[Visual]:
         self._refuse("Taking a prompt's images one by one")
 

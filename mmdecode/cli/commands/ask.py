@@ -33,6 +33,9 @@ def command(
     prompt_template: flags.PromptTemplate = None,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
+    fast: flags.Fast = False,
+    encoder_precision: flags.EncoderPrecision = None,
+    decoder_precision: flags.DecoderPrecision = None,
     compile: flags.Compile = False,
     explain: Annotated[
         bool, Option("--explain", help="Show each token's probability, and where a guide overrode the model.")
@@ -53,7 +56,11 @@ def command(
         from mmdecode.api import load, specs
 
     methods = specs.resolve(method)
-    stream = load(model, makes="text", device=device, dtype=dtype).stream(
+    precisions = {"encoder_precision": encoder_precision, "decoder_precision": decoder_precision}
+    vlm = load(model, makes="text", device=device, dtype=dtype, fast=fast, **precisions)
+    if vlm.fast_options:
+        print(f"Running as: {vlm.approximation}.", file=sys.stderr)
+    stream = vlm.stream(
         opened,
         question,
         methods=methods,

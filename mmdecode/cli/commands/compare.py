@@ -68,6 +68,9 @@ def command(
     ] = None,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
+    fast: flags.Fast = False,
+    encoder_precision: flags.EncoderPrecision = None,
+    decoder_precision: flags.DecoderPrecision = None,
     as_json: flags.Json = False,
 ) -> None:
     """Compare methods on a benchmark, in a table and an HTML report. The same command resumes."""

@@ -52,6 +52,9 @@ def command(
     ] = None,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
+    fast: flags.Fast = False,
+    encoder_precision: flags.EncoderPrecision = None,
+    decoder_precision: flags.DecoderPrecision = None,
     compile: flags.Compile = False,
     backend: Annotated[
         str, Option(metavar="NAME", help="local, accelerate or ray. auto notices `accelerate launch`.")

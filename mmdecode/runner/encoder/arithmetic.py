@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -98,9 +97,9 @@ class BFloat16(Arithmetic):
 
 
 def _bfloat16_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor | None) -> Tensor:
-    parts: Any = [part.bfloat16() for part in (query, key, value)]
     mask = None if bias is None else bias.clamp(min=torch.finfo(torch.bfloat16).min).bfloat16()[:, None, None]
-    return F.scaled_dot_product_attention(*parts, attn_mask=mask, scale=scale).to(query.dtype)
+    mixed = F.scaled_dot_product_attention(query.bfloat16(), key.bfloat16(), value.bfloat16(), mask, scale=scale)
+    return mixed.to(query.dtype)
 
 
 ARITHMETICS: dict[str, Arithmetic] = {own.kernel: own for own in (NativeInt8(), OneDnnInt8(), BFloat16())}

@@ -56,7 +56,7 @@ _MODES = {
 
 def stand_ins(blocks: Sequence[nn.Module], arithmetic: Arithmetic) -> dict[nn.Module, nn.Module]:
     """For `reroute.substitute`."""
-    is_stock_class = cache(lambda kind: changes.is_stock(kind) and not changes.patched_class(kind))
+    is_stock_class: Any = cache(lambda kind: changes.is_stock(kind) and not changes.patched_class(kind))
     twins = {}
     for block in blocks:
         parts = dict(block.named_modules())

@@ -21,18 +21,20 @@
 #define WEIGHT_LIMIT(format) ((format) == INT8_BLOCKS ? 127 : NARROW)
 #define GROUP(format) ((format) == INT8_BLOCKS ? BLOCK_ROWS : TOKEN_ROWS) /* rows that are multiplied at once */
 
-/* Activations are stored as [rows / GROUP][blocks][GROUP]. With one scale per token, the first block has it. */
+/* Activations are stored as [rows / GROUP][blocks][GROUP]. With one scale per token, the first block has the numbers. */
 typedef struct {
     int8_t bytes[SPAN];
     float scale;
-    int32_t start;
+    int32_t start; /* of the sums */
+    float centre;  /* what the bytes were lowered by, in steps */
 } Block;
 
-/* A panel is [blocks][SPAN / 4][PANEL][4] bytes. float16 scales follow each block, or float32 ones the last. */
+/* A panel is [blocks][SPAN / 4][PANEL][4] bytes. float16 scales follow each block; or the last is followed by
+ * float32 scales, and by the sums of the weights. */
 INLINE int64_t block_bytes(int format) { return PANEL * (format == INT8_BLOCKS ? SPAN + 2 : SPAN); }
 
 INLINE int64_t int8_panel_bytes(int64_t inputs, int format) {
-    return WHOLE(inputs, SPAN) * block_bytes(format) + (format == INT8_CHANNELS ? 4 * PANEL : 0);
+    return WHOLE(inputs, SPAN) * block_bytes(format) + (format == INT8_CHANNELS ? 8 * PANEL : 0);
 }
 
 /* In each lane, `sums` plus four products of an unsigned and a signed byte. */
@@ -81,26 +83,33 @@ INLINE float magnitude(const float *x, int64_t count) {
 
 INLINE float inverse(float scale) { return scale > 1e-30f ? 1.0f / scale : 0.0f; }
 
-/* Up to SPAN weights of one output, into its column of a panel's block. */
-INLINE void pack_span(const float *x, int64_t count, float scale, int limit, char *block, int column) {
+/* Up to SPAN weights of one output, into its column of a panel's block. Returns their sums in each lane. */
+INLINE ivec pack_span(const float *x, int64_t count, float scale, int limit, char *block, int column) {
     int8_t bytes[SPAN];
-    for (int i = 0; i < SPAN; i += LANES) store_bytes(bytes + i, rounded(load_some(x + i, count - i) * inverse(scale)));
+    ivec sum = {0};
+    for (int i = 0; i < SPAN; i += LANES) {
+        const ivec digit = rounded(load_some(x + i, count - i) * inverse(scale));
+        store_bytes(bytes + i, digit);
+        sum += digit;
+    }
     for (int i = 0; i < SPAN; i++) bytes[i] += limit + 1;
     UNROLLED for (int i = 0; i < SPAN; i += 4) memcpy(block + i * PANEL + 4 * column, bytes + i, 4);
+    return sum;
 }
 
 static void pack_int8(const float *row, int64_t inputs, int format, char *panel, int column) {
     const int limit = WEIGHT_LIMIT(format);
     float scale = format == INT8_CHANNELS ? magnitude(row, inputs) / limit : 0;
+    ivec sum = {0};
     for (int64_t k = 0; k < inputs; k += SPAN, panel += block_bytes(format)) {
         if (format == INT8_BLOCKS) { /* rounded up, so that the largest weight still fits */
             const uint16_t half = _cvtss_sh(magnitude(row + k, MIN(SPAN, inputs - k)) / limit, _MM_FROUND_TO_POS_INF);
             ((uint16_t *)(panel + SPAN * PANEL))[column] = half;
             scale = _cvtsh_ss(half);
         }
-        pack_span(row + k, inputs - k, scale, limit, panel, column);
+        sum += pack_span(row + k, inputs - k, scale, limit, panel, column);
     }
-    if (format == INT8_CHANNELS) ((float *)panel)[column] = scale;
+    if (format == INT8_CHANNELS) ((float *)panel)[column] = scale, ((float *)panel)[PANEL + column] = total(floats(sum));
 }
 
 INLINE Block *row_of(Block *rows, int64_t row, const Matrix *m) {
@@ -130,22 +139,30 @@ static void quantise_blocks(const float *x, int64_t inputs, int digits, Block *y
     }
 }
 
-/* One token with one scale. */
+/* One token with one scale. Its range need not be even: after a GELU, that would waste half of the steps. */
 static void quantise_token(const float *x, int64_t inputs, Block *y) {
-    const float scale = magnitude(x, inputs) / 127, factor = inverse(scale);
+    xvec highest = {0}, lowest = {0}; /* as signed and unsigned integers, floats are in order above and below zero */
+    for (int64_t k = 0; k < inputs; k += LANES) {
+        const xvec bits = (xvec)load_some(x + k, inputs - k);
+        highest = X86(max_epi32)(highest, bits), lowest = X86(max_epu32)(lowest, bits);
+    }
+    const ivec negative = (ivec)lowest & ((ivec)lowest < 0);
+    const float above = magnitude((float *)&highest, LANES), below = magnitude((const float *)&negative, LANES);
+    const float scale = (above + below) / 254, factor = inverse(scale);
+    const float centre = rounded(splat((above - below) / 2 * factor))[0]; /* whole, so that zero stays zero */
     ivec sum = {0};
     for (int64_t k = 0; k < WHOLE(inputs, SPAN) * SPAN; k += LANES) {
-        const ivec digit = rounded(load_some(x + k, inputs - k) * factor);
+        const ivec digit = rounded((vec)X86(min_ps)(splat(127), load_some(x + k, inputs - k) * factor - centre));
         store_bytes(y[k / SPAN * TOKEN_ROWS].bytes + k % SPAN, digit);
         sum += digit;
     }
-    y->scale = scale, y->start = (int32_t)(-(NARROW + 1.0f) * total(floats(sum)));
+    y->scale = scale, y->centre = centre, y->start = (int32_t)(-(NARROW + 1.0f) * total(floats(sum)));
 }
 
 /* The rest of the last group is multiplied too, and must not hold numbers that are slow to work with. */
 static void clear_last_group(const Matrix *m, Block *x, int64_t rows) {
     for (int64_t r = rows; r % GROUP(m->format); r++)
-        for (int64_t b = 0; b < WHOLE(m->inputs, SPAN); b++) row_of(x, r, m)[b * GROUP(m->format)] = (Block){{0}, 0, 0};
+        for (int64_t b = 0; b < WHOLE(m->inputs, SPAN); b++) row_of(x, r, m)[b * GROUP(m->format)] = (Block){{0}, 0, 0, 0};
 }
 
 typedef struct {
@@ -182,8 +199,9 @@ INLINE void channels_tile(Int8Tile t, vec *results) {
             multiply4(sums, t.panel, t.x->bytes + k, sizeof(Block), TOKEN_ROWS);
         }
     }
+    const vec *scales = (const vec *)t.panel, *weight_sums = scales + 2;
     UNROLLED for (int r = 0; r < 2 * TOKEN_ROWS; r++)
-        results[r] = floats(sums[r]) * (AT(t.panel + r % 2 * 4 * LANES) * first[r / 2].scale);
+        results[r] = (floats(sums[r]) + weight_sums[r % 2] * first[r / 2].centre) * (scales[r % 2] * first[r / 2].scale);
 }
 
 /* Some panels of y = x W^T, for `tokens` of `digits` rows each. */

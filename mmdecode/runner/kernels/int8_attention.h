@@ -134,7 +134,7 @@ INLINE void mix(const Head *h, int64_t first, const ivec *weights, int64_t size,
 
 static void attend_panel(const Attention *a, const Head *h, const float *query, int64_t count, float *y) {
     const int64_t size = a->size;
-    char panel[WIDEST * PANEL + 4 * PANEL] ALIGNED;
+    char panel[WIDEST * PANEL + 8 * PANEL] ALIGNED;
     vec scores[2 * KEYS] ALIGNED, mixed[2 * WIDEST] ALIGNED;
     ivec weights[KEYS / 2] ALIGNED;
     float centred[WIDEST];

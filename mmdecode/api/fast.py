@@ -1,0 +1,90 @@
+"""From `fast` and the precisions that were asked for, to what is used on one model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core.approximation import EXACT, Approximation
+from mmdecode.errors import UnsupportedError, require, unknown
+from mmdecode.runner.encoder import probe
+from mmdecode.runner.encoder.arithmetic import Arithmetic
+from mmdecode.runner.selection import int8_decoder_obstacle
+from mmdecode.runner.stack import home
+
+_AUTO, _EXACT, _FLOAT32 = "auto", "exact", "float32"
+_PRECISIONS = {
+    "encoder_precision": (_AUTO, "int8", "bfloat16", _FLOAT32, _EXACT),
+    "decoder_precision": (_AUTO, "int8", _FLOAT32, _EXACT),
+}
+
+
+@dataclass(frozen=True)
+class FastOptions:
+    """A precision that is not given is "auto" under `fast`, and otherwise "exact"."""
+
+    fast: bool = False
+    encoder_precision: str | None = None
+    decoder_precision: str | None = None
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.fast, bool), f"fast must be True or False, not {self.fast!r}.")
+        for name, known in _PRECISIONS.items():
+            if (value := getattr(self, name)) not in (None, *known):
+                raise unknown(name, str(value), known)
+
+    def __bool__(self) -> bool:
+        return bool(self.fast or {self.encoder_precision, self.decoder_precision} - {None, _EXACT})
+
+    def choose(self, adapter: VisionAdapter) -> Approximation:
+        if not self:
+            return EXACT
+        usual = _AUTO if self.fast else _EXACT
+        encoder = _encoder(adapter, self.encoder_precision or usual)
+        return Approximation(
+            encoder_precision=encoder.precision if encoder else None,
+            encoder_kernel=encoder.kernel if encoder else None,
+            decoder_precision=_decoder(adapter, self.decoder_precision or usual),
+            patch_keep=_patch_keep(adapter) if self.fast else 1.0,
+        )
+
+
+def _check_float32(name: str, dtype: torch.dtype) -> None:
+    require(dtype == torch.float32, f"{name}='float32' needs a model that is loaded with dtype='float32'.")
+
+
+def _encoder(adapter: VisionAdapter, precision: str) -> Arithmetic | None:
+    if precision == _FLOAT32:
+        _check_float32("encoder_precision", adapter.model.dtype)
+    if precision in (_EXACT, _FLOAT32):
+        return None
+    reason, chosen = adapter.encoder_obstacle, None
+    if reason is None:
+        device, dtype = home(adapter.encoder), adapter.encoder_dtype
+        is_narrow_already = dtype != torch.float32 and device.type != "cpu"
+        if (precision == _AUTO and is_narrow_already) or (precision == "bfloat16" and dtype == torch.bfloat16):
+            return None
+        chosen = probe.quickest(device, None if precision == _AUTO else precision)
+        reason = f"no kernel for it works on this {device.type} device"
+    if chosen is None and precision != _AUTO:
+        raise UnsupportedError(f"encoder_precision={precision!r} cannot be used: {reason}. 'auto' picks what can.")
+    return chosen
+
+
+def _decoder(adapter: VisionAdapter, precision: str) -> str | None:
+    if precision == _FLOAT32:
+        _check_float32("decoder_precision", adapter.model.dtype)
+    if precision in (_EXACT, _FLOAT32):
+        return None
+    reason = int8_decoder_obstacle(adapter)
+    if reason and precision != _AUTO:
+        raise UnsupportedError(f"decoder_precision={precision!r} cannot be used: {reason}. 'auto' picks what can.")
+    return None if reason else "int8"
+
+
+def _patch_keep(adapter: VisionAdapter) -> float:
+    """On a GPU, an encoder as small as those that were measured spends longer on matching patches than it saves."""
+    pays = adapter.merging_obstacle is None and home(adapter.encoder).type == "cpu"
+    return adapter.fast_patch_keep if pays else 1.0
