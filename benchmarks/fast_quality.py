@@ -2,7 +2,8 @@
 
     python -m benchmarks.fast_quality COCO FOLDER exact fast '{"encoder_precision": "int8"}'
 
-A setting is `exact`, `fast`, or the options of `mm.wrap` in JSON. Answers are saved in FOLDER photo by photo, and a
+A setting is `exact`, `fast`, or the options of `mm.wrap` in JSON, with a `patch_keep` for `PatchMerge`.
+Answers are saved in FOLDER photo by photo, and a
 second run resumes. `--half tuning` is for choosing settings, and the other half for reporting them.
 """
 
@@ -10,6 +11,7 @@ import argparse
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -113,6 +115,13 @@ def _chair(tally: Tally) -> Counts:
     }
 
 
+def configured(loaded: VLM, setting: str) -> VLM:
+    options = dict(NAMED[setting]) if setting in NAMED else json.loads(setting)
+    keep = options.pop("patch_keep", None)
+    vlm: VLM = mm.wrap(loaded.model, loaded.processor, **options)
+    return vlm if keep is None else VLM(vlm.adapter.approximated(replace(vlm.approximation, patch_keep=keep)))
+
+
 def saved(path: Path) -> dict[int, Any]:
     lines = path.read_text().splitlines() if path.exists() else []
     return {line["number"]: line["result"] for line in map(json.loads, lines)}
@@ -164,13 +173,10 @@ def main() -> None:
     for task in given.tasks:
         control = None
         for setting in given.settings:
-            options = NAMED[setting] if setting in NAMED else json.loads(setting)
             name = "".join(letter for letter in setting if letter.isalnum())
-
-            def vlm(options: dict[str, Any] = options) -> Any:
-                return mm.wrap(loaded.model, loaded.processor, **options)
-
-            results = complete(bench, vlm, task, given.photos, folder / f"{task}-{name}.jsonl")
+            results = complete(
+                bench, partial(configured, loaded, setting), task, given.photos, folder / f"{task}-{name}.jsonl"
+            )
             counts = bench.counts(task, [results[number] for number in range(given.photos)])
             control = control or counts
             for line in compared(counts, control):

@@ -454,6 +454,11 @@ def onednn_linear() -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
     return lambda hidden, weight, bias: operator(hidden, weight, bias, "none", [], "")
 
 
+def own_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """`parameters(recurse=False)`, which is slow enough to show in the time to a first token."""
+    return [weight for weight in module._parameters.values() if weight is not None]
+
+
 def edits_of(tensor: Tensor) -> int:
     """How often it was changed in place, other than through `.data`. A tensor made in inference mode keeps no count."""
     return 0 if tensor.is_inference() else tensor._version

@@ -18,7 +18,7 @@ from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.model import OwnForward
 from mmdecode.core.prompt import Visual
 from mmdecode.runner.encoder.merging import Merger
-from mmdecode.runner.encoder.twin import approximate
+from mmdecode.runner.encoder.twin import Parts, approximate
 from mmdecode.runner.kernels.operators import FastOperators
 from mmdecode.runner.reroute import attentions_of, reroute
 
@@ -26,6 +26,7 @@ Rewrite = Callable[[Tensor], Tensor]
 
 _QUERY_BLOCK = 128  # queries whose attention weights exist at one time
 _CLASS_TOKENS = ("class_embedding", "cls_token")
+_CONNECTORS = ("connector", "multi_modal_projector", "aligner")
 _NO_TRANSFORMER = "its encoder is not a plain stack of transformer layers"
 
 
@@ -193,7 +194,9 @@ class Inspectable(OwnForward):
             self._install_capturing_hooks()
             twin, read = copy.copy(self), self.feature_layers
             merger = Merger(keep, max(0, *read) + 1, self.has_cls) if keep < 1 else None
-            twin.model, operators = approximate(self.model, [*self._blocks], kernel, merger, {*read, *watched})
+            connectors = [own for name, own in self.model.base_model.named_children() if name in _CONNECTORS]
+            parts = Parts([*self._blocks], [self.encoder, *connectors], {*read, *watched})
+            twin.model, operators = approximate(self.model, parts, kernel, merger)
         with operators, compat.own_pass():
             yield twin, merger
 

@@ -17,7 +17,7 @@ from mmdecode.runner import changes
 from mmdecode.runner.decode import DecodeContext
 from mmdecode.runner.kernels import native
 from mmdecode.runner.kernels.fused import FusedLayer, FusedLayers
-from mmdecode.runner.kernels.linears import INT8, PLAIN, Linear, best_kernel, fuse
+from mmdecode.runner.kernels.linears import INT8, PLAIN, best_kernel, fuse
 from mmdecode.runner.kernels.packing import kernel_for, packed, packed_linear
 from mmdecode.runner.prefill import PrefillContext
 from mmdecode.runner.stack import Stack, StackRuntime
@@ -44,7 +44,7 @@ def obstacle(stack: Stack) -> str | None:
         return f"the code of {patched.__name__} has been patched"
     if any(len(_epsilons(layer)) > 1 for layer in stack.layers):
         return "the norms of a layer differ in their epsilon"
-    weights = [*stack.layers.parameters(), *stack.head.parameters()]
+    weights = [weight for module in modules for weight in compat.own_parameters(module)]
     if any(type(weight) is not nn.Parameter for weight in weights):
         return "its weights are quantised or sharded"
     if len({(weight.device, weight.dtype) for weight in weights}) > 1:
@@ -89,12 +89,6 @@ def _rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return F.rms_norm(hidden, weight.shape, None, epsilon).mul_(weight)
 
 
-def _product(linear: Linear, hidden: Tensor, context: ForwardContext) -> Tensor:
-    if isinstance(context, PrefillContext) and context.rounds and isinstance(linear, native.Matrix):
-        return linear(hidden, digits=1)
-    return linear(hidden)
-
-
 class _Layer:
     def __init__(self, layer: Any, kernel: str) -> None:
         attention, mlp = layer.self_attn, layer.mlp
@@ -110,7 +104,6 @@ class _Layer:
         self.heads = attention.q_proj.out_features // self.size
         self.kv_heads = attention.k_proj.out_features // self.size
 
-        self._rms_norm = native.rms_norm if kernel == INT8 else _rms_norm
         self.fused = None
         matrices = [m for m in (self.qkv, self.out, self.gate_up, self.down) if isinstance(m, native.Matrix)]
         if len(matrices) == 4 and all(map(native.Matrix.fits, _axes(layer))):
@@ -119,10 +112,10 @@ class _Layer:
             self.fused = FusedLayer(matrices, norms, shape, self.epsilon, self.scale)
 
     def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        return self._rms_norm(hidden, weight, self.epsilon)
+        return _rms_norm(hidden, weight, self.epsilon)
 
     def attend(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
-        qkv = _product(self.qkv, self._norm(hidden, self.attention_norm), context).unflatten(1, (-1, self.size))
+        qkv = self.qkv(self._norm(hidden, self.attention_norm)).unflatten(1, (-1, self.size))
         both, value = qkv.split([self.heads + self.kv_heads, self.kv_heads], 1)
         if self.query_norm is not None and self.key_norm is not None:
             query, key = both.split([self.heads, self.kv_heads], 1)
@@ -134,9 +127,17 @@ class _Layer:
         return context.attend(index, query, key, value, self.scale)
 
     def __call__(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
-        hidden = hidden + _product(self.out, self.attend(index, hidden, context), context)
-        inner = _product(self.gate_up, self._norm(hidden, self.mlp_norm), context)
-        return hidden + _product(self.down, inner, context)
+        hidden = hidden + self.out(self.attend(index, hidden, context))
+        return hidden + self.down(self.gate_up(self._norm(hidden, self.mlp_norm)))
+
+    def rounding(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
+        """The same with one byte for each activation, in a prompt's pass."""
+        rotary = context.rotary(index)
+        assert self.fused is not None
+        assert rotary is not None
+        heads = self.fused.before_attention(hidden, rotary, digits=1)
+        query, key, value = heads.split([self.heads, self.kv_heads, self.kv_heads], 1)
+        return self.fused.after_attention(hidden, context.attend(index, query, key, value, self.scale), digits=1)
 
 
 def _final_norm(stack: Stack, rms_norm: Callable[..., Tensor]) -> Callable[[Tensor], Tensor] | None:
@@ -171,6 +172,8 @@ class Tuned(StackRuntime):
     def layer(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
         if self._fused and (metadata := context.fusable(index)):
             return self._fused(range(index, index + 1), hidden, metadata)
+        if isinstance(context, PrefillContext) and context.rounds:
+            return self._layers[index].rounding(index, hidden, context)
         return self._layers[index](index, hidden, context)
 
     def project(self, index: int, hidden: Tensor, context: ForwardContext) -> None:

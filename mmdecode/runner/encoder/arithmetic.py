@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from mmdecode import compat
 from mmdecode.runner.kernels import flash
 from mmdecode.runner.kernels.chains import Chain
-from mmdecode.runner.kernels.linears import Linear, best_kernel
+from mmdecode.runner.kernels.linears import Linear, best_kernel, joined_bias
+from mmdecode.runner.kernels.native import Format, Matrix
 from mmdecode.runner.kernels.operators import FastOperators, with_attention
 
 
@@ -28,6 +29,10 @@ class Arithmetic(ABC):
     def linear(self, module: nn.Linear) -> Linear:
         """A copy of the module's map, which gives the dtype that it is given."""
 
+    def finer(self, module: nn.Module) -> Linear | None:
+        """A copy of a map before or after the layers, whose errors count for more. `None` leaves it as it is."""
+        return None
+
     def operators(self) -> FastOperators:
         """A context for the rest of the pass, attention included."""
         return FastOperators()
@@ -42,8 +47,31 @@ class NativeInt8(Arithmetic):
     def linear(self, module: nn.Linear) -> Linear:
         return Chain([module])
 
+    def finer(self, module: nn.Module) -> Linear | None:
+        if type(module) is nn.Linear:
+            matrix = Matrix(module.weight.detach(), joined_bias([module]), format=Format.INT8_BLOCKS)
+            return lambda hidden: matrix(hidden, digits=1).to(hidden.dtype)
+        return _PatchEmbedding(module) if type(module) is nn.Conv2d and _cuts_patches(module) else None
+
     def operators(self) -> FastOperators:
         return with_attention(_int8_attention)
+
+
+def _cuts_patches(module: nn.Conv2d) -> bool:
+    is_plain = module.padding in ("valid", (0, 0)) and module.dilation == (1, 1) and module.groups == 1
+    return is_plain and module.stride == module.kernel_size
+
+
+class _PatchEmbedding:
+    """In float32. Its output has the channels last, as the layers want them, and is the same on any threads."""
+
+    def __init__(self, module: nn.Conv2d) -> None:
+        self.height, self.width = module.kernel_size
+        self.matrix = Matrix(module.weight.detach().flatten(1), None if module.bias is None else module.bias.detach())
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        patches = pixels.unfold(2, self.height, self.height).unfold(3, self.width, self.width)
+        return self.matrix(patches.permute(0, 2, 3, 1, 4, 5).flatten(3)).permute(0, 3, 1, 2).to(pixels.dtype)
 
 
 def _int8_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor | None) -> Tensor:

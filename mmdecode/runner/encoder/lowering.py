@@ -4,8 +4,8 @@ Each is a twin of its module with another `forward`, so the user's hooks still r
 of a module, such as a LoRA layer, runs as it is, around the stand-ins for the plain layers inside it.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -54,37 +54,60 @@ _MODES = {
 }
 
 
-def stand_ins(blocks: Sequence[nn.Module], arithmetic: Arithmetic) -> dict[nn.Module, nn.Module]:
-    """For `reroute.substitute`."""
+def stand_ins(
+    blocks: Sequence[nn.Module], around: Iterable[nn.Module], arithmetic: Arithmetic
+) -> dict[nn.Module, nn.Module]:
+    """For `reroute.substitute`: those for the parts of the encoder's `blocks`, and of the modules `around` them."""
     is_stock_class: Any = cache(lambda kind: changes.is_stock(kind) and not changes.patched_class(kind))
-    twins = {}
+
+    def is_plain(module: nn.Module) -> bool:
+        return is_stock_class(type(module)) and _is_as_built(module)
+
+    forwards: dict[nn.Module, Linear | None] = {}
     for block in blocks:
-        parts = dict(block.named_modules())
-        plain = [name for name, own in parts.items() if is_stock_class(type(own)) and _is_as_built(own)]
-        # A hook on a part expects that part's own input and output.
-        fuses = arithmetic.fuses and len(plain) == len(parts) and not _has_inner_hooks(block)
-        linears = tuple(name for name in plain if type(parts[name]) is nn.Linear)
+        forwards |= _of_block(block, arithmetic, is_plain)
+    for module in _outside(around, set(blocks)):
+        if type(module) in (nn.Linear, nn.Conv2d) and is_plain(module):
+            forwards[module] = rounded(module, arithmetic.kernel, partial(arithmetic.finer, module))
+    return {module: _running(module, forward) for module, forward in forwards.items() if forward is not None}
 
-        def pack(parts: dict[str, Any] = parts, fuses: bool = fuses, linears: Sequence[str] = linears) -> Any:
-            fused = dict(_fused(parts)) if fuses else {}
-            alone = [name for name in linears if name not in fused and name.rpartition(".")[0] not in fused]
-            return {**fused, **{name: arithmetic.linear(parts[name]) for name in alone}}
 
-        kinds = tuple(map(type, parts.values()))
-        for name, forward in rounded(block, (arithmetic.kernel, fuses, linears, kinds), pack).items():
-            twins[parts[name]] = compat.twin(parts[name])
-            vars(twins[parts[name]])["forward"] = forward
-    return twins
+def _outside(modules: Iterable[nn.Module], blocks: Collection[nn.Module]) -> Iterator[nn.Module]:
+    for module in modules:
+        if module not in blocks:
+            yield module
+            yield from _outside(module.children(), blocks)
+
+
+def _running(module: nn.Module, forward: Linear) -> nn.Module:
+    twin = compat.twin(module)
+    vars(twin)["forward"] = forward
+    return twin
+
+
+def _of_block(
+    block: nn.Module, arithmetic: Arithmetic, is_plain: Callable[[nn.Module], bool]
+) -> dict[nn.Module, Linear]:
+    parts: dict[str, Any] = dict(block.named_modules())
+    plain = [name for name, own in parts.items() if is_plain(own)]
+    linears = tuple(name for name in plain if type(parts[name]) is nn.Linear)
+    # A hook on a part expects that part's own input and output.
+    is_hooked = compat.global_hooks() or any(compat.user_hooks(own) for own in parts.values() if own is not block)
+    fuses = arithmetic.fuses and len(plain) == len(parts) and not is_hooked
+
+    def pack() -> dict[str, Linear]:
+        fused = dict(_fused(parts)) if fuses else {}
+        alone = [name for name in linears if name not in fused and name.rpartition(".")[0] not in fused]
+        return {**fused, **{name: arithmetic.linear(parts[name]) for name in alone}}
+
+    recipe = (arithmetic.kernel, fuses, linears, tuple(map(type, parts.values())))
+    return {parts[name]: forward for name, forward in rounded(block, recipe, pack).items()}
 
 
 def _is_as_built(module: nn.Module) -> bool:
     """Whether it runs its class's code, on weights that are ordinary and at hand."""
-    is_ordinary = all(type(weight) is nn.Parameter for weight in module.parameters(recurse=False))
+    is_ordinary = all(type(weight) is nn.Parameter for weight in compat.own_parameters(module))
     return is_ordinary and not changes.patched_instance(module) and not compat.execution_hook(module)
-
-
-def _has_inner_hooks(block: nn.Module) -> bool:
-    return compat.global_hooks() or any(compat.user_hooks(part) for part in block.modules() if part is not block)
 
 
 def _fused(parts: dict[str, Any]) -> Iterator[tuple[str, Linear]]:

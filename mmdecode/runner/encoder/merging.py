@@ -19,7 +19,8 @@ from mmdecode import compat
 from mmdecode.runner.kernels.operators import additive
 from mmdecode.runner.reroute import attentions_of, reroute
 
-_CUTS = (1 / 12, 3 / 12, 6 / 12)  # where in the encoder's depth patches are merged
+_CUTS = (3 / 12, 5 / 12, 7 / 12)  # where in the encoder's depth patches are merged; its first layers suffer most
+_AMPLE = 0.6  # below this keep the cuts come sooner, or the layers before them would leave too little for the rest
 _PADDING = 1e-20  # the size of a patch that attention must not see
 _MATCHED_AT_ONCE = 2048  # patches, which keeps the memory of a huge image linear
 _PER_PATCH = ("position_embeddings", "rotary_pos_emb")  # arguments of a layer, each [..., patches, size]
@@ -27,9 +28,7 @@ _PER_PATCH = ("position_embeddings", "rotary_pos_emb")  # arguments of a layer, 
 
 def shares(keep: float, depth: int) -> list[float]:
     """Each layer's share of the patches. Every cut keeps the same fraction, and the mean is `keep`."""
-    cuts = [int(place * depth) for place in _CUTS]
-    if keep * depth < 2 * cuts[0]:  # the layers before the first cut would leave too little for the rest
-        cuts[0] = 0
+    cuts = [int(place * depth * min(1, keep / _AMPLE)) for place in _CUTS]
     passed = [sum(cut <= layer for cut in cuts) for layer in range(depth)]
     low, high = 0.0, 1.0
     for _ in range(30):

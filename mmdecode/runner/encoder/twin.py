@@ -1,6 +1,7 @@
 """Putting the cheaper arithmetic and the merging together, for one pass of an encoder."""
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from torch import nn
 
@@ -12,20 +13,24 @@ from mmdecode.runner.kernels.operators import FastOperators
 from mmdecode.runner.reroute import substitute
 
 
-def approximate(
-    model: nn.Module, blocks: Sequence[nn.Module], kernel: str | None, merger: Merger | None, read: Collection[int]
-) -> tuple[nn.Module, FastOperators]:
-    """A twin of the model, and the context to run it in.
+class Parts(NamedTuple):
+    """Of a model, those that turn pixels into the decoder's inputs."""
 
-    `blocks` are the encoder's layers, and `read` those whose outputs are used.
-    """
-    twins, operators = list(blocks), FastOperators()
-    if kernel:
-        replacements = stand_ins(blocks, ARITHMETICS[kernel])
-        twins, operators = [substitute(block, replacements) for block in blocks], ARITHMETICS[kernel].operators()
+    blocks: Sequence[nn.Module]  # the encoder's layers
+    around: Sequence[nn.Module]  # the whole encoder, and the connector
+    read: Collection[int]  # the layers whose outputs are used
+
+
+def approximate(
+    model: nn.Module, parts: Parts, kernel: str | None, merger: Merger | None
+) -> tuple[nn.Module, FastOperators]:
+    """A twin of the model, and the context to run it in."""
+    blocks, arithmetic = parts.blocks, ARITHMETICS[kernel] if kernel else None
+    replacements = stand_ins(blocks, parts.around, arithmetic) if arithmetic else {}
     if merger:
         # A hook may expect the full grid, as a layer's input or as its output.
         hooked = [index for index, block in enumerate(blocks) if compat.global_hooks() or compat.user_hooks(block)]
-        whole = {*read, len(blocks) - 1, *hooked, *(index - 1 for index in hooked)}
-        twins = [merger.layer(twin, index, index in whole) for index, twin in enumerate(twins)]
-    return substitute(model, dict(zip(blocks, twins, strict=True))), operators
+        whole = {*parts.read, len(blocks) - 1, *hooked, *(index - 1 for index in hooked)}
+        for index, block in enumerate(blocks):
+            replacements[block] = merger.layer(substitute(block, replacements), index, index in whole)
+    return substitute(model, replacements), arithmetic.operators() if arithmetic else FastOperators()

@@ -32,8 +32,8 @@ static float exponentiate(float *scores, int64_t count) {
     return total(sum);
 }
 
-/* Whole panels, and never a power of two: rows that far apart would evict each other from the cache. */
-INLINE int64_t padded(int64_t tokens) { return (WHOLE(tokens, PANEL) | 1) * PANEL; }
+/* Whole panels, and never a large power of two: rows that far apart would evict each other from the cache. */
+INLINE int64_t padded(int64_t tokens) { return (WHOLE(tokens, PANEL) | (tokens > 128)) * PANEL; }
 
 /* Bytes of scratch per thread. */
 int64_t mm_attention_scratch(const Attention *a) {

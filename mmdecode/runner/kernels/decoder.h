@@ -38,8 +38,15 @@ void mm_rms_norm(const float *x, const float *weight, float *y, int64_t rows, in
 
 static void rotate(const float *x, const float *cos, const float *sin, float *restrict y, int64_t size) {
     const int64_t half = size / 2;
-    for (int64_t i = 0; i < half; i++) y[i] = x[i] * cos[i] - x[i + half] * sin[i];
-    for (int64_t i = half; i < size; i++) y[i] = x[i] * cos[i] + x[i - half] * sin[i];
+    int64_t i = 0;
+    for (; i + LANES <= half; i += LANES) {
+        AT(y + i) = AT(x + i) * AT(cos + i) - AT(x + i + half) * AT(sin + i);
+        AT(y + i + half) = AT(x + i + half) * AT(cos + i + half) + AT(x + i) * AT(sin + i + half);
+    }
+    for (; i < half; i++) {
+        y[i] = x[i] * cos[i] - x[i + half] * sin[i];
+        y[i + half] = x[i + half] * cos[i + half] + x[i] * sin[i + half];
+    }
 }
 
 /* Dot products of one query with LANES consecutive keys. */
@@ -96,6 +103,22 @@ static void attend(const float *query, const float *keys, const float *values, c
     else attend_of(query, keys, values, mask, count, scale, weights, out, ahead, size);
 }
 
+/* The parts of a step's scratch. */
+typedef struct {
+    float *normed, *qkv, *queries, *mixed, *inner, *weights, *bytes;
+} Room;
+
+INLINE Room room_of(const Layer *l, const Step *s) {
+    Room r = {s->scratch};
+    r.qkv = r.normed + s->tokens * l->qkv.inputs;
+    r.queries = r.qkv + s->tokens * l->qkv.outputs;
+    r.mixed = r.queries + s->tokens * l->out.inputs;
+    r.inner = r.mixed + s->tokens * l->out.inputs;
+    r.weights = r.inner + s->tokens * l->down.inputs;
+    r.bytes = r.weights + s->threads * s->width;
+    return r;
+}
+
 /* Floats of scratch that a layer needs. */
 int64_t mm_scratch(const Layer *l, const Step *s) {
     const Matrix *wider = l->qkv.inputs > l->out.inputs ? &l->qkv : &l->out;
@@ -128,34 +151,51 @@ static void attend_all(const Layer *l, const Step *s, int64_t layer, const float
     omp.barrier();
 }
 
-/* This thread's share of one layer; all threads of a parallel region call it. */
-static void run_layer(const Layer *l, const Step *s, float *hidden, int64_t layer) {
-    const int64_t n = s->tokens, size = l->qkv.inputs, d = l->head_size, heads = l->heads, kv = l->kv_heads;
-    float *normed = s->scratch, *qkv = normed + n * size, *queries = qkv + n * l->qkv.outputs;
-    float *mixed = queries + n * heads * d, *inner = mixed + n * heads * d, *weights = inner + n * l->down.inputs;
-    void *bytes = weights + s->threads * s->width;
-    FOR_SHARE(t, n) rms_norm(hidden + t * size, l->attention_norm, normed + t * size, size, l->epsilon);
+/* Like `product`, the next three do this thread's share, and all threads of a parallel region call them. */
+
+static void project(const Layer *l, const Step *s, const float *hidden, float *qkv, int digits) {
+    const int64_t size = l->qkv.inputs;
+    const Room r = room_of(l, s);
+    FOR_SHARE(t, s->tokens) rms_norm(hidden + t * size, l->attention_norm, r.normed + t * size, size, l->epsilon);
     omp.barrier();
-    product(&l->qkv, normed, qkv, n, STORE, EXACT_DIGITS, bytes);
-    FOR_SHARE(job, n * (heads + kv)) {
+    product(&l->qkv, r.normed, qkv, s->tokens, STORE, digits, r.bytes);
+}
+
+static void feed_forward(const Layer *l, const Step *s, float *hidden, const float *mixed, int digits) {
+    const int64_t n = s->tokens, size = l->qkv.inputs;
+    const Room r = room_of(l, s);
+    product(&l->out, mixed, hidden, n, ADD, digits, r.bytes);
+    FOR_SHARE(t, n) rms_norm(hidden + t * size, l->mlp_norm, r.normed + t * size, size, l->epsilon);
+    omp.barrier();
+    product(&l->gate_up, r.normed, r.inner, n, GATE, digits, r.bytes);
+    product(&l->down, r.inner, hidden, n, ADD, digits, r.bytes);
+}
+
+/* Norms and rotates one of a token's query or key heads. */
+INLINE void position(const Layer *l, const Step *s, int64_t token, int64_t head, float *x, float *y) {
+    const int64_t d = l->head_size;
+    const float *norm = head < l->heads ? l->query_norm : l->key_norm;
+    if (norm) rms_norm(x, norm, x, d, l->epsilon);
+    rotate(x, s->cos + token * d, s->sin + token * d, y, d);
+}
+
+static void run_layer(const Layer *l, const Step *s, float *hidden, int64_t layer) {
+    const int64_t d = l->head_size, heads = l->heads, kv = l->kv_heads;
+    const Room r = room_of(l, s);
+    project(l, s, hidden, r.qkv, EXACT_DIGITS);
+    FOR_SHARE(job, s->tokens * (heads + kv)) {
         const int64_t t = job / (heads + kv), h = job % (heads + kv);
-        float *x = qkv + t * l->qkv.outputs + h * d, *y = queries + (t * heads + h) * d;
-        const float *norm = h < heads ? l->query_norm : l->key_norm;
+        float *x = r.qkv + t * l->qkv.outputs + h * d, *y = r.queries + (t * heads + h) * d;
         if (h >= heads) {
             const Place *p = s->places + t;
             y = keys_of(p, layer, h - heads) + p->entry * d;
             memcpy(y + p->to_values, x + kv * d, d * sizeof(float));
         }
-        if (norm) rms_norm(x, norm, x, d, l->epsilon);
-        rotate(x, s->cos + t * d, s->sin + t * d, y, d);
+        position(l, s, t, h, x, y);
     }
     omp.barrier();
-    attend_all(l, s, layer, queries, mixed, weights);
-    product(&l->out, mixed, hidden, n, ADD, EXACT_DIGITS, bytes);
-    FOR_SHARE(t, n) rms_norm(hidden + t * size, l->mlp_norm, normed + t * size, size, l->epsilon);
-    omp.barrier();
-    product(&l->gate_up, normed, inner, n, GATE, EXACT_DIGITS, bytes);
-    product(&l->down, inner, hidden, n, ADD, EXACT_DIGITS, bytes);
+    attend_all(l, s, layer, r.queries, r.mixed, r.weights);
+    feed_forward(l, s, hidden, r.mixed, EXACT_DIGITS);
 }
 
 typedef struct {
@@ -173,4 +213,40 @@ static void layers_share(void *call) {
 /* `count` layers in a row, on `hidden` [tokens][size] in place. `first` counts from the step's first layer. */
 void mm_layers(const Layer *layers, int64_t count, const Step *s, float *hidden, int64_t first) {
     omp.parallel(layers_share, &(LayersCall){layers, s, hidden, count, first}, s->threads, 0);
+}
+
+/* A prompt's pass attends by itself, so it takes a layer in two halves. Its step has no places and no mask. */
+typedef struct {
+    const Layer *layer;
+    const Step *step;
+    float *hidden, *heads;
+    int64_t digits;
+} HalfCall;
+
+static void before_share(void *call) {
+    const HalfCall *c = call;
+    const Layer *l = c->layer;
+    const int64_t d = l->head_size, rotated = l->heads + l->kv_heads;
+    float *qkv = room_of(l, c->step).qkv;
+    project(l, c->step, c->hidden, qkv, c->digits);
+    FOR_SHARE(t, c->step->tokens) {
+        float *x = qkv + t * l->qkv.outputs, *y = c->heads + t * l->qkv.outputs;
+        for (int64_t h = 0; h < rotated; h++) position(l, c->step, t, h, x + h * d, y + h * d);
+        memcpy(y + rotated * d, x + rotated * d, l->kv_heads * d * sizeof(float));
+    }
+}
+
+static void after_share(void *call) {
+    const HalfCall *c = call;
+    feed_forward(c->layer, c->step, c->hidden, c->heads, c->digits);
+}
+
+/* Each token's queries, keys and values, side by side in `heads`. */
+void mm_before_attention(const Layer *l, const Step *s, float *hidden, float *heads, int64_t digits) {
+    omp.parallel(before_share, &(HalfCall){l, s, hidden, heads, digits}, s->threads, 0);
+}
+
+/* The rest of the layer, on `hidden` in place. */
+void mm_after_attention(const Layer *l, const Step *s, float *hidden, float *mixed, int64_t digits) {
+    omp.parallel(after_share, &(HalfCall){l, s, hidden, mixed, digits}, s->threads, 0);
 }

@@ -2,9 +2,7 @@
 #pragma once
 #include "int8.h"
 
-#ifndef HEIGHT
 #define HEIGHT 48 /* tokens that a thread takes through all steps, while they are in its cache */
-#endif
 
 enum { NO_NORM, LAYER_NORM, RMS_NORM };
 

@@ -83,26 +83,50 @@ static void float_product(const Matrix *m, const float *x, float *y, int64_t row
     omp.barrier();
 }
 
-/* The narrowest format that holds all these weights exactly. */
-int64_t mm_narrowest(const float *weights, int64_t count) {
-    ivec low_bits = {0}, changed = {0};
-    for (int64_t i = 0; i < count; i += LANES) low_bits |= (ivec)load_some(weights + i, count - i) & 0xffff;
-    if (!memcmp(&low_bits, &(ivec){0}, sizeof(ivec))) return BFLOAT16;
-    for (int64_t i = 0; i < count; i += LANES) {
-        const vec x = load_some(weights + i, count - i);
-        changed |= (vec)X86(cvtph_ps)(X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT)) != x;
+typedef struct {
+    const float *weights;
+    int64_t count, format;
+    int fits;
+} FitCall;
+
+static void fit_share(void *call) {
+    FitCall *c = call;
+    const float *weights = c->weights;
+    const int64_t count = c->count, format = c->format;
+    ivec lost = {0};
+    FOR_SHARE(i, WHOLE(count, LANES)) {
+        const vec x = load_some(weights + i * LANES, count - i * LANES);
+        __builtin_prefetch((const char *)(weights + i * LANES) + AHEAD, 0, 2);
+        lost |= format == BFLOAT16 ? (ivec)x & 0xffff : (vec)X86(cvtph_ps)(X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT)) != x;
     }
-    return memcmp(&changed, &(ivec){0}, sizeof(ivec)) ? FLOAT32 : FLOAT16;
+    if (memcmp(&lost, &(ivec){0}, sizeof(ivec))) __atomic_store_n(&c->fits, 0, __ATOMIC_RELAXED);
 }
 
-static void pack_floats(const float *row, int64_t inputs, int format, char *panel, int column) {
+/* Whether a 16-bit format holds all these weights exactly. */
+int64_t mm_fits(const float *weights, int64_t count, int64_t format, int64_t threads) {
+    FitCall call = {weights, count, format, 1};
+    omp.parallel(fit_share, &call, threads, 0);
+    return call.fits;
+}
+
+/* One panel from its columns' rows, of which the padding's are null. */
+static void pack_floats(const float *const *rows, int64_t inputs, int format, char *panel) {
     uint16_t *halves = (uint16_t *)panel;
-    if (format == FLOAT32) {
-        for (int64_t k = 0; k < inputs; k++) ((float *)panel)[k * PANEL + column] = row[k];
-    } else if (format == FLOAT16) {
-        for (int64_t k = 0; k < inputs; k++) halves[k * PANEL + column] = _cvtss_sh(row[k], _MM_FROUND_TO_NEAREST_INT);
-    } else {
-        const int place = column % LANES * 2 + column / LANES;
-        for (int64_t k = 0; k < inputs; k++) halves[k * PANEL + place] = ((const uint16_t *)row)[2 * k + 1];
+    for (int64_t start = 0; start < inputs; start += 64) { /* so that what is written stays in the cache */
+        const int64_t stop = MIN(inputs, start + 64);
+        for (int column = 0; column < PANEL; column++) {
+            const float *row = rows[column];
+            if (!row) continue;
+            for (int64_t k = stop; k < stop + 64; k += 16) __builtin_prefetch(row + k);
+            if (format == FLOAT32) {
+                for (int64_t k = start; k < stop; k++) ((float *)panel)[k * PANEL + column] = row[k];
+            } else if (format == FLOAT16) {
+                for (int64_t k = start; k < stop; k++) halves[k * PANEL + column] = _cvtss_sh(row[k], _MM_FROUND_TO_NEAREST_INT);
+            } else {
+                uint16_t *place = halves + column % LANES * 2 + column / LANES;
+#pragma GCC unroll 8
+                for (int64_t k = start; k < stop; k++) place[k * PANEL] = ((const uint16_t *)row)[2 * k + 1];
+            }
+        }
     }
 }

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmdecode.core.model import Rotary
 from mmdecode.errors import UnsupportedError
 from mmdecode.runner.decode import AttentionMetadata
-from mmdecode.runner.kernels.native import Matrix, MatrixStruct, address, kernels
+from mmdecode.runner.kernels.native import Matrix, MatrixStruct, address, as_input, kernels
 
 
 class _Layer(Structure):
@@ -44,6 +45,29 @@ class FusedLayer:
     ) -> None:
         self._held = (matrices, [None if norm is None else norm.detach().contiguous() for norm in norms])
         self.struct = _Layer(*(m.struct for m in matrices), *map(address, self._held[1]), *shape, epsilon, scale)
+        self._kernels = kernels()
+
+    def before_attention(self, hidden: Tensor, rotary: Rotary, digits: int) -> Tensor:
+        """[T, heads + 2 * kv heads, size]: the queries and keys, rotated, and the values."""
+        layer, size = self.struct, self.struct.head_size
+        hidden = as_input(hidden, layer.qkv.inputs)
+        cos, sin = (as_input(table.expand(len(hidden), size), size) for table in rotary)
+        heads = hidden.new_empty(len(hidden), layer.qkv.outputs // size, size)
+        self._run(self._kernels.mm_before_attention, hidden, heads, digits, cos, sin)
+        return heads
+
+    def after_attention(self, hidden: Tensor, mixed: Tensor, digits: int) -> Tensor:
+        """The layer's output. It may overwrite `hidden`."""
+        hidden = as_input(hidden, self.struct.qkv.inputs)
+        self._run(self._kernels.mm_after_attention, hidden, as_input(mixed, self.struct.out.inputs), digits)
+        return hidden
+
+    def _run(self, half: Any, hidden: Tensor, heads: Tensor, digits: int, *rotary: Tensor) -> None:
+        assert len(heads) == len(hidden)
+        layer, step = byref(self.struct), _Step(len(hidden), 0, torch.get_num_threads(), None, *map(address, rotary))
+        scratch = hidden.new_empty(self._kernels.mm_scratch(layer, byref(step)))
+        step.scratch = scratch.data_ptr()
+        half(layer, byref(step), address(hidden), address(heads), digits)
 
 
 class FusedLayers:

@@ -87,12 +87,11 @@ INLINE float inverse(float scale) { return scale > 1e-30f ? 1.0f / scale : 0.0f;
 INLINE ivec pack_span(const float *x, int64_t count, float scale, int limit, char *block, int column) {
     int8_t bytes[SPAN];
     ivec sum = {0};
-    for (int i = 0; i < SPAN; i += LANES) {
+    UNROLLED for (int i = 0; i < SPAN; i += LANES) {
         const ivec digit = rounded(load_some(x + i, count - i) * inverse(scale));
-        store_bytes(bytes + i, digit);
+        store_bytes(bytes + i, (digit + limit + 1) << 24 >> 24); /* the unsigned byte's bits, as a signed one */
         sum += digit;
     }
-    for (int i = 0; i < SPAN; i++) bytes[i] += limit + 1;
     UNROLLED for (int i = 0; i < SPAN; i += 4) memcpy(block + i * PANEL + 4 * column, bytes + i, 4);
     return sum;
 }

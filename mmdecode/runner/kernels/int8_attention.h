@@ -90,14 +90,16 @@ static void quantise_values(const Attention *a, const float *value, Head *h) {
 }
 
 /* A panel of queries against KEYS keys, as [KEYS][2] vectors. */
-INLINE void score(const Head *h, int64_t first, const char *panel, int64_t size, const vec *scales, vec *scores, vec *top) {
+INLINE void score(const Head *h, int64_t first, const char *panel, const int64_t size, vec *scores, vec *top) {
+    const int64_t width = WHOLE(size, SPAN) * SPAN;
+    const vec *scales = (const vec *)(panel + width * PANEL);
     vec peak[2] = {splat(2 * HIDDEN), splat(2 * HIDDEN)};
     for (int64_t j = first; j < first + KEYS; j += AT_ONCE, scores += 2 * AT_ONCE) {
         const Key *keys = h->keys + j;
-        const int8_t *bytes = h->key_bytes + j * h->width;
+        const int8_t *bytes = h->key_bytes + j * width;
         ivec sums[2 * AT_ONCE];
         UNROLLED for (int r = 0; r < 2 * AT_ONCE; r++) sums[r] = (ivec)X86(set1_epi32)(keys[r / 2].start);
-        for (int64_t k = 0; k < size; k += 4) multiply4(sums, panel + k * PANEL, bytes + k, h->width, AT_ONCE);
+        for (int64_t k = 0; k < size; k += 4) multiply4(sums, panel + k * PANEL, bytes + k, width, AT_ONCE);
         UNROLLED for (int r = 0; r < 2 * AT_ONCE; r++) {
             scores[r] = floats(sums[r]) * (scales[r % 2] * keys[r / 2].scale) + keys[r / 2].bias;
             peak[r % 2] = (vec)X86(max_ps)(peak[r % 2], scores[r]);
@@ -125,7 +127,8 @@ INLINE void mix(const Head *h, int64_t first, const ivec *weights, int64_t size,
         const int32_t *values = h->value_bytes + first / 4 * h->width + c;
         ivec sums[2 * AT_ONCE] = {{0}};
 #pragma GCC unroll 2
-        for (int j = 0; j < KEYS / 4; j++, values += h->width) multiply4(sums, (const char *)(weights + 2 * j), (const int8_t *)values, 4, AT_ONCE);
+        for (int j = 0; j < KEYS / 4; j++, values += h->width)
+            multiply4(sums, (const char *)(weights + 2 * j), (const int8_t *)values, 4, AT_ONCE);
         UNROLLED for (int r = 0; r < 2 * AT_ONCE; r++) mixed[r] = mixed[r] * fade[r % 2] + floats(sums[r]) * share[r % 2];
     }
 }
@@ -147,7 +150,8 @@ static void attend_panel(const Attention *a, const Head *h, const float *query, 
     vec highest[2] = {splat(2 * HIDDEN), splat(2 * HIDDEN)}, totals[2] = {{0}};
     for (int64_t first = 0; first < h->length; first += KEYS) {
         vec top[2], fade[2], share[2];
-        score(h, first, panel, size, (const vec *)(panel + h->width * PANEL), scores, top);
+        if (size == 64) score(h, first, panel, 64, scores, top);
+        else score(h, first, panel, size, scores, top);
         UNROLLED for (int half = 0; half < 2; half++) {
             const vec now = (vec)X86(max_ps)(highest[half], top[half]);
             fade[half] = exponential((highest[half] - now) / LOG2_E), share[half] = exponential((top[half] - now) / LOG2_E);
@@ -158,8 +162,14 @@ static void attend_panel(const Attention *a, const Head *h, const float *query, 
     }
     const vec shares[2] = {1.0f / totals[0], 1.0f / totals[1]};
     for (int64_t c = 0; c < 2 * size; c++) mixed[c] = mixed[c] * shares[c % 2] * h->value_scale[c / 2] + h->value_centre[c / 2];
-    for (int q = 0; q < count; q++, y += a->heads * size)
-        for (int64_t c = 0; c < size; c++) y[c] = ((float *)mixed)[c * PANEL + q];
+    for (int64_t c = 0; c < size; c += LANES)
+        for (int half = 0; half * LANES < count; half++) {
+            vec square[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++) square[i] = mixed[2 * (c + i) + half];
+            transpose(square);
+            for (int q = half * LANES; q < MIN(count, (half + 1) * LANES); q++)
+                store_some(y + q * a->heads * size + c, square[q % LANES], size - c);
+        }
 }
 
 static void int8_attention_share(void *call) {

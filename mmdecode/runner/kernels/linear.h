@@ -18,12 +18,16 @@ typedef struct {
 static void pack_share(void *call) {
     const PackCall *c = call;
     const Matrix *m = c->m;
-    FOR_SHARE(p, panels_of(m, c->mode))
+    FOR_SHARE(p, panels_of(m, c->mode)) {
+        char *panel = m->panels + p * panel_bytes(m);
+        const float *rows[PANEL];
         for (int column = 0; column < PANEL; column++) {
             const int64_t row = row_in(m, c->mode, p, column);
-            if (row < 0) continue;
-            (m->format >= INT8_BLOCKS ? pack_int8 : pack_floats)(c->rows[row], m->inputs, m->format, m->panels + p * panel_bytes(m), column);
+            rows[column] = row < 0 ? 0 : c->rows[row];
+            if (row >= 0 && m->format >= INT8_BLOCKS) pack_int8(rows[column], m->inputs, m->format, panel, column);
         }
+        if (m->format < INT8_BLOCKS) pack_floats(rows, m->inputs, m->format, panel);
+    }
 }
 
 /* Fills the panels, which start as zeros, from the address of each output's weights. */

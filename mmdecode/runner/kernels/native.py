@@ -41,7 +41,8 @@ EXACT_DIGITS = 3  # bytes per activation with which a product of 8-bit weights c
 # Each function's arguments: p for a pointer, i for an integer, d for a double. Those that return give an integer.
 _SIGNATURES = {
     "mm_lanes": "",
-    "mm_narrowest": "pi",
+    "mm_fits": "piii",
+    "mm_sampled_checksum": "pii",
     "mm_packed_bytes": "pi",
     "mm_pack": "ppii",
     "mm_linear_scratch": "pii",
@@ -49,6 +50,8 @@ _SIGNATURES = {
     "mm_rms_norm": "pppiid",
     "mm_scratch": "pp",
     "mm_layers": "pippi",
+    "mm_before_attention": "ppppi",
+    "mm_after_attention": "ppppi",
     "mm_attention_scratch": "p",
     "mm_attention": "p",
     "mm_int8_attention_scratch": "p",
@@ -112,8 +115,11 @@ def _zeros(size: int) -> Tensor:
 
 
 def _narrowest(weights: Sequence[Tensor]) -> Format:
-    formats = {Format(kernels().mm_narrowest(weight.data_ptr(), weight.numel())) for weight in weights}
-    return formats.pop() if len(formats) == 1 else Format.FLOAT32
+    fits, threads = kernels().mm_fits, torch.get_num_threads()
+    for format in (Format.BFLOAT16, Format.FLOAT16):
+        if all(fits(weight.data_ptr(), weight.numel(), format, threads) for weight in weights):
+            return format
+    return Format.FLOAT32
 
 
 def _in_panels(bias: Tensor, gated: bool) -> Tensor:
@@ -176,6 +182,13 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     output = torch.empty_like(hidden)
     kernels().mm_rms_norm(*map(address, (hidden, weight, output)), hidden.numel() // size, size, epsilon)
     return output
+
+
+def sampled_checksum(tensors: Sequence[Tensor]) -> int:
+    """Of a few values in every row and every column of contiguous CPU tensors."""
+    assert all(own.is_cpu and own.is_contiguous() for own in tensors)
+    tables = np.array([(own.data_ptr(), len(own), own.nbytes // len(own)) for own in tensors], np.int64)
+    return int(kernels().mm_sampled_checksum(tables.ctypes.data, len(tables), torch.get_num_threads()))
 
 
 def gelu_tanh(hidden: Tensor) -> Tensor:

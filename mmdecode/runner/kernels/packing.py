@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from mmdecode import compat
 from mmdecode.core import noise
+from mmdecode.runner.kernels import native
 from mmdecode.runner.kernels.linears import INT8, PLAIN, Linear, best_kernel, fuse
 from mmdecode.utils.memory import available_memory
-
-_RUN = 16  # weights in a line of the CPU's cache
 
 
 @cache
@@ -23,29 +22,28 @@ def _mixer(size: int) -> Tensor:
     return noise.uniform([0], size, torch.device("cpu"))[0] + 1
 
 
-def _sample(rows: Tensor) -> Tensor:
-    """Runs of weights along diagonals, which meet every row and every column."""
-    count, width = rows.shape
-    if count * _RUN < 2 * width or width < 2 * _RUN:
-        return rows
-    return rows.flatten().unfold(0, _RUN, width - _RUN)
+def _content(weight: Tensor) -> int:
+    """Each row is summed with a different weight for each column, so values that only change places are noticed too."""
+    rows = weight.detach().reshape(-1, weight.shape[-1])
+    return hash((rows @ _mixer(rows.shape[1]).to(rows)).float().cpu().numpy().tobytes())
 
 
 def _fingerprint(module: nn.Module, sampled: bool) -> list[Any]:
     """All that a packed copy depends on. Edits through `.data`, such as merging a LoRA, leave no other trace.
 
-    Each row is summed with a different weight for each column, so values that only change places are noticed too.
-    Reading all weights takes longer than an approximate pass over a prompt, so a copy for those is `sampled`.
+    Reading every weight takes longer than an approximate pass over a prompt, so a copy for those is only `sampled`.
     """
-    prints: list[Any] = []
-    for part in module.modules():
-        for weight in part.parameters(recurse=False):
-            rows = weight.detach().reshape(-1, weight.shape[-1])
-            rows = (_sample(rows) if sampled else rows).cpu().float()
-            content = hash((rows @ _mixer(rows.shape[1])).numpy().tobytes())
-            prints.append((id(weight), weight.data_ptr(), sampled and compat.edits_of(weight), content))
-        prints += [value for value in vars(part).values() if type(value) in (int, float)]
-    return prints
+    parts = list(module.modules())
+    weights = [weight for part in parts for weight in compat.own_parameters(part)]
+    prints: list[Any] = [(id(weight), weight.data_ptr()) for weight in weights]
+    prints += [value for part in parts for value in vars(part).values() if type(value) in (int, float)]
+    if (
+        sampled
+        and best_kernel() == "native"
+        and all(own.is_cpu and own.ndim and own.is_contiguous() for own in weights)
+    ):
+        return [*prints, *map(compat.edits_of, weights), native.sampled_checksum(weights)]
+    return [*prints, *map(_content, weights)]
 
 
 _packs: WeakKeyDictionary[nn.Module, dict[str, tuple[Any, Any]]] = WeakKeyDictionary()

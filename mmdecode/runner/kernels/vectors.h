@@ -107,6 +107,17 @@ INLINE void store_some(float *y, vec x, int64_t count) {
         for (int c = 0; c < count; c++) y[c] = x[c];
 }
 
+INLINE void transpose(vec square[LANES]) {
+    UNROLLED for (int n = LANES; n > 1; n /= 2) {
+        vec before[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) before[i] = square[i];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) {
+            square[i] = PICK(before[2 * i], before[2 * i + 1], EVEN);
+            square[i + LANES / 2] = PICK(before[2 * i], before[2 * i + 1], ODD);
+        }
+    }
+}
+
 /* 2^x within 0.2%, which is all that an 8-bit result can use. For x up to 60. */
 INLINE vec rough_power(vec x) {
     x = (vec)X86(max_ps)(splat(-60.0f), x);
