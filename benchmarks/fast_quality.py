@@ -64,7 +64,7 @@ class Bench:
 
     def _objects(self, vlm: VLM, photo: Path) -> dict[str, str]:
         texts = sorted({question.text for question in self.questions[photo]})
-        answers = vlm.ask_many(photo, [text + ONE_WORD for text in texts], max_side=TILE, max_new_tokens=1)
+        answers = vlm.ask_many(photo, [text + ONE_WORD for text in texts], max_side=TILE, max_new_tokens=8)
         return {text: answer.text for text, answer in zip(texts, answers, strict=True)}
 
     def _sample(self, task: str, number: int) -> small_text.Sample:
@@ -103,7 +103,7 @@ def _first_line(sample: small_text.Sample) -> small_text.Sample:
 
 
 def _accuracy(asked: Sequence[Question], answers: dict[str, str]) -> Counts:
-    right = sum(person(answers[question.text]) == question.present for question in asked)
+    right = sum(person(answers[question.text], question.text) == question.present for question in asked)
     return {"accuracy": (right, len(asked))}
 
 

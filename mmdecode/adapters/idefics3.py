@@ -24,12 +24,6 @@ class Idefics3(TiledAdapter):
     marks_tiles = True
 
     @property
-    def fast_patch_keep(self) -> float:
-        """Measured on the encoder of SmolVLM-256M and 500M, and on no other."""
-        config = self.model.config.vision_config
-        return 0.6 if (config.hidden_size, config.num_hidden_layers, config.image_size) == (768, 12, 512) else 1.0
-
-    @property
     def decoder(self) -> Any:
         return self.model.model.text_model
 

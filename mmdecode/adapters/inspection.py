@@ -17,6 +17,7 @@ from mmdecode.adapters.features import Features
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.model import OwnForward
 from mmdecode.core.prompt import Visual
+from mmdecode.runner.encoder.importance import importance_of
 from mmdecode.runner.encoder.merging import Merger
 from mmdecode.runner.encoder.twin import Parts, approximate
 from mmdecode.runner.kernels.operators import FastOperators
@@ -180,9 +181,9 @@ class Inspectable(OwnForward):
         return None if all(len(own) == 1 and hasattr(own[0], "config") for own in attentions) else _NO_TRANSFORMER
 
     @property
-    def fast_patch_keep(self) -> float:
-        """The `PatchMerge.keep` that is known to keep this encoder's quality."""
-        return 1.0
+    def is_fitted(self) -> bool:
+        """Whether it is known which of this encoder's patches matter, and so what merging them costs."""
+        return self.merging_obstacle is None and importance_of([*self._blocks]) is not None
 
     @contextmanager
     def encoding(self, visual: Visual, watched: Collection[int] = ()) -> Iterator[tuple[Self, Merger | None]]:
@@ -192,10 +193,10 @@ class Inspectable(OwnForward):
         twin, operators, merger = self, FastOperators(), None
         if kernel or keep < 1:
             self._install_capturing_hooks()
-            twin, read = copy.copy(self), self.feature_layers
-            merger = Merger(keep, max(0, *read) + 1, self.has_cls) if keep < 1 else None
+            twin, blocks, read = copy.copy(self), [*self._blocks], self.feature_layers
+            merger = Merger(keep, max(0, *read) + 1, self.has_cls, importance_of(blocks)) if keep < 1 else None
             connectors = [own for name, own in self.model.base_model.named_children() if name in _CONNECTORS]
-            parts = Parts([*self._blocks], [self.encoder, *connectors], {*read, *watched})
+            parts = Parts(blocks, [self.encoder, *connectors], {*read, *watched})
             twin.model, operators = approximate(self.model, parts, kernel, merger)
         with operators, compat.own_pass():
             yield twin, merger

@@ -62,4 +62,5 @@ class MultiplierAdapter(VisionAdapter):
         return inputs
 
     def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
-        return choose_runtime(Stack.of(self.decoder, scaled_head(self.generator)), name, compile)
+        stack = Stack.of(self.decoder, scaled_head(self.generator))
+        return choose_runtime(stack, name, compile, self.approximation.decoder_precision)

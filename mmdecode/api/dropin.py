@@ -20,6 +20,7 @@ from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.call import one_call
 from mmdecode.api.setup import HFGenerationSetup, refuse
 from mmdecode.api.specs import Methods, resolve
+from mmdecode.api.vlm import VLM
 from mmdecode.core.method import Method
 from mmdecode.core.noise import Seed, row_seeds
 from mmdecode.core.outputs import RequestOutput
@@ -45,13 +46,14 @@ def generate(
 ) -> Any:
     """`model.generate(...)` with decoding methods.
 
+    `model` may also be what `mm.load` or `mm.wrap` has returned, which brings its processor and `fast` along.
     `seed` is one number, or one per row. `processor` is needed only by methods that read or write text or raw
     images, and is otherwise loaded by the model's name. With `return_dict_in_generate`, the result also has
     `stats` and `seeds`, one per request.
     """
     with _ending(streamer):
         call = _Call(resolve(methods), seed, streamer, runtime, compile)
-        adapter = adapt(model, processor)
+        adapter = model.adapter if isinstance(model, VLM) else adapt(model, processor)
         options.pop(_LABELS, None)
         refuse(options)
         ids, mask = options.pop("input_ids", inputs), options.pop("attention_mask", None)

@@ -8,13 +8,14 @@ import torch
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.approximation import EXACT, Approximation
-from mmdecode.errors import UnsupportedError, require, unknown
+from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.runner.encoder import probe
 from mmdecode.runner.encoder.arithmetic import Arithmetic
 from mmdecode.runner.selection import int8_decoder_obstacle
 from mmdecode.runner.stack import home
 
 _AUTO, _EXACT, _FLOAT32 = "auto", "exact", "float32"
+_PATCH_KEEP = 0.7  # see docs/benchmarks/fast.md
 _PRECISIONS = {
     "encoder_precision": (_AUTO, "int8", "bfloat16", _FLOAT32, _EXACT),
     "decoder_precision": (_AUTO, "int8", _FLOAT32, _EXACT),
@@ -33,7 +34,7 @@ class FastOptions:
         require(isinstance(self.fast, bool), f"fast must be True or False, not {self.fast!r}.")
         for name, known in _PRECISIONS.items():
             if (value := getattr(self, name)) not in (None, *known):
-                raise unknown(name, str(value), known)
+                raise MMDecodeError(f"{name} must be one of {', '.join(known)}, not {value!r}.")
 
     def __bool__(self) -> bool:
         return bool(self.fast or {self.encoder_precision, self.decoder_precision} - {None, _EXACT})
@@ -85,6 +86,5 @@ def _decoder(adapter: VisionAdapter, precision: str) -> str | None:
 
 
 def _patch_keep(adapter: VisionAdapter) -> float:
-    """On a GPU, an encoder as small as those that were measured spends longer on matching patches than it saves."""
-    pays = adapter.merging_obstacle is None and home(adapter.encoder).type == "cpu"
-    return adapter.fast_patch_keep if pays else 1.0
+    """Only where it was measured to keep the quality and to save time."""
+    return _PATCH_KEEP if adapter.is_fitted and home(adapter.encoder).type == "cpu" else 1.0

@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mmdecode import compat
+from mmdecode.runner.encoder.importance import Importance
 from mmdecode.runner.kernels.operators import additive
 from mmdecode.runner.reroute import attentions_of, reroute
 
-_CUTS = (3 / 12, 5 / 12, 7 / 12)  # where in the encoder's depth patches are merged; its first layers suffer most
-_AMPLE = 0.6  # below this keep the cuts come sooner, or the layers before them would leave too little for the rest
+_CUTS = (1 / 6, 2 / 6, 3 / 6, 4 / 6)  # where in the encoder's depth patches are merged
+_AMPLE = 0.5  # below this keep the cuts come sooner, or the layers before them would leave too little for the rest
 _PADDING = 1e-20  # the size of a patch that attention must not see
 _MATCHED_AT_ONCE = 2048  # patches, which keeps the memory of a huge image linear
 _PER_PATCH = ("position_embeddings", "rotary_pos_emb")  # arguments of a layer, each [..., patches, size]
@@ -55,10 +56,14 @@ def _sums(values: Tensor, group: Tensor, count: int) -> Tensor:
     return totals.unflatten(0, (len(values), count))
 
 
-def _nearest(states: Tensor, sizes: Tensor, has_cls: bool) -> tuple[Tensor, Tensor]:
-    """For each odd patch, the least squared error that merging with an even one adds, and which that is."""
+def _nearest(states: Tensor, sizes: Tensor, importances: Tensor, has_cls: bool) -> tuple[Tensor, Tensor]:
+    """For each odd patch, the least error that merging with an even one adds, and which that is.
+
+    The error is each member's squared distance from the mean, times its importance.
+    """
     centred = states.float() - states.float().mean(1, keepdim=True)
-    squares, weights = torch.linalg.vector_norm(centred, dim=2).square(), sizes.reciprocal()
+    squares, mobilities = torch.linalg.vector_norm(centred, dim=2).square(), sizes.reciprocal()
+    costs = importances * mobilities
     targets = centred[:, ::2].transpose(1, 2)
     # Padding and the class token take in no other patch.
     barred = torch.zeros_like(squares[:, ::2]).masked_fill_(sizes[:, ::2] < 1, torch.inf)
@@ -68,7 +73,9 @@ def _nearest(states: Tensor, sizes: Tensor, has_cls: bool) -> tuple[Tensor, Tens
     for start in range(1, states.shape[1], 2 * _MATCHED_AT_ONCE):
         own = slice(start, start + 2 * _MATCHED_AT_ONCE, 2)
         distances = torch.baddbmm((squares[:, ::2] + barred)[:, None], centred[:, own], targets, alpha=-2)
-        errors = distances.add_(squares[:, own, None]).div_(weights[:, own, None] + weights[:, None, ::2])
+        both = mobilities[:, own, None] + mobilities[:, None, ::2]
+        factors = (costs[:, own, None] + costs[:, None, ::2]).div_(both).div_(both)
+        errors = distances.add_(squares[:, own, None]).mul_(factors)
         found.append(errors.min(2))
     errors, places = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
     return errors, 2 * places
@@ -86,9 +93,9 @@ class _Round:
     after: Tensor  # [crops, m, width]
 
     @classmethod
-    def of(cls, states: Tensor, sizes: Tensor, count: int, has_cls: bool) -> _Round:
+    def of(cls, states: Tensor, sizes: Tensor, importances: Tensor, count: int, has_cls: bool) -> _Round:
         """`count` is at least half of the patches."""
-        errors, targets = _nearest(states, sizes, has_cls)
+        errors, targets = _nearest(states, sizes, importances, has_cls)
         merged = errors.argsort(dim=1, stable=True)[:, : states.shape[1] - count]
         own = torch.arange(states.shape[1], device=states.device).expand_as(sizes)
         leader = own.scatter(1, 2 * merged + 1, targets.gather(1, merged))
@@ -110,9 +117,10 @@ class _Round:
 class Merger:
     """Runs an encoder's layers on merged patches, for one pass at a time. `depth` counts those that matter."""
 
-    def __init__(self, keep: float, depth: int, has_cls: bool) -> None:
+    def __init__(self, keep: float, depth: int, has_cls: bool, importance: Importance | None = None) -> None:
         self.shares = shares(keep, depth)
         self.has_cls = has_cls
+        self.importance = importance
         self._rounds: list[_Round] = []
         self._first_sizes = torch.empty(0)  # [crops, patches]
         self._gave_full_grid = True
@@ -129,7 +137,7 @@ class Merger:
         states = hidden if hidden.ndim == 3 else hidden[None]
         if self._gave_full_grid or not index:
             states = self._entered(states, index, arguments[0] if arguments else options.get("attention_mask"))
-        states = self._merged(states, self.shares[min(index, len(self.shares) - 1)])
+        states = self._merged(states, index)
         self._attended = 0
         forward = compat.rebound(block.forward, block, twin)
         output = forward(states if hidden.ndim == 3 else states[0], *arguments, **self._selected(options))
@@ -157,10 +165,13 @@ class Merger:
     def _sizes(self) -> Tensor:
         return self._rounds[-1].sizes if self._rounds else self._first_sizes
 
-    def _merged(self, states: Tensor, share: float) -> Tensor:
+    def _merged(self, states: Tensor, index: int) -> Tensor:
+        share = self.shares[min(index, len(self.shares) - 1)]
         count = max(round(share * self._first_sizes.shape[1]), 1 + self.has_cls)
         while (now := states.shape[1]) > count:
-            self._rounds.append(_Round.of(states, self._sizes, max(count, (now + 1) // 2), self.has_cls))
+            importances = self.importance(index, states) if self.importance else torch.ones_like(self._sizes)
+            left = max(count, (now + 1) // 2)
+            self._rounds.append(_Round.of(states, self._sizes, importances, left, self.has_cls))
             states = self._rounds[-1].after
         return states
 

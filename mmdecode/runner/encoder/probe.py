@@ -44,7 +44,7 @@ def _seconds(float_kernel: str) -> dict[str, float]:
     """For each kernel that works. They are kept on disk, so that a seed keeps its tokens from one run to the next."""
     machine = (platform.machine(), compat.cpu_features(), torch.__version__, float_kernel, sorted(ARITHMETICS))
     name = f"arithmetic-1-{digest(machine).hex()[:16]}.json"
-    with suppress(OSError, RuntimeError, ValueError, TypeError, KeyError):
+    with suppress(OSError, RuntimeError, ValueError, TypeError, LookupError):
         stored = json.loads((cache_folder() / name).read_bytes())
         return {kernel: float(stored[kernel]) for kernel in {_FLOAT32, *stored}}
     seconds = _measure()

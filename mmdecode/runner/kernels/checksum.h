@@ -17,8 +17,9 @@ typedef struct {
 } SampleCall;
 
 INLINE uint64_t stirred(uint64_t x) {
-    x *= 0x9e3779b97f4a7c15u;
-    return (x ^ x >> 29) * 0xbf58476d1ce4e5b9u;
+    x = (x ^ x >> 32) * 0x9e3779b97f4a7c15u;
+    x = (x ^ x >> 29) * 0xbf58476d1ce4e5b9u;
+    return x ^ x >> 32;
 }
 
 /* Runs along diagonals, which meet every row and every column. A small table is read whole. */
