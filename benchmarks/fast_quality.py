@@ -2,8 +2,8 @@
 
     python -m benchmarks.fast_quality COCO FOLDER exact fast '{"encoder_precision": "int8"}'
 
-A setting is `exact`, `fast`, or the options of `mm.wrap` in JSON, with a `patch_keep` for `PatchMerge`.
-Answers are saved in FOLDER photo by photo, and a
+A setting is `exact`, `fast`, or the options of `mm.wrap` in JSON, with a `patch_keep` for `PatchMerge` or
+else a lower `resolution`. Answers are saved in FOLDER photo by photo, and a
 second run resumes. `--half tuning` is for choosing settings, and the other half for reporting them.
 """
 
@@ -21,6 +21,7 @@ from PIL import Image
 
 import mmdecode as mm
 from benchmarks import small_text
+from benchmarks.lower_resolution import LowerResolution
 from benchmarks.pope_questions import Question, halves, questions
 from mmdecode.api.call import Call
 from mmdecode.api.vlm import VLM
@@ -118,7 +119,11 @@ def _chair(tally: Tally) -> Counts:
 def configured(loaded: VLM, setting: str) -> VLM:
     options = dict(NAMED[setting]) if setting in NAMED else json.loads(setting)
     keep = options.pop("patch_keep", None)
-    vlm: VLM = mm.wrap(loaded.model, loaded.processor, **options)
+    if side := options.pop("resolution", None):
+        smaller = LowerResolution(loaded.model, loaded.processor)
+        smaller.side = side
+        loaded, keep = VLM(smaller), 1.0
+    vlm: VLM = mm.wrap(loaded.adapter, **options)
     return vlm if keep is None else VLM(vlm.adapter.approximated(replace(vlm.approximation, patch_keep=keep)))
 
 

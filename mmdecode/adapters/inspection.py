@@ -181,9 +181,10 @@ class Inspectable(OwnForward):
         return None if all(len(own) == 1 and hasattr(own[0], "config") for own in attentions) else _NO_TRANSFORMER
 
     @property
-    def is_fitted(self) -> bool:
-        """Whether it is known which of this encoder's patches matter, and so what merging them costs."""
-        return self.merging_obstacle is None and importance_of([*self._blocks]) is not None
+    def known_encoder(self) -> str | None:
+        """The model whose encoder this is, if it is known which of its patches matter."""
+        importance = None if self.merging_obstacle else importance_of([*self._blocks])
+        return importance.model if importance else None
 
     @contextmanager
     def encoding(self, visual: Visual, watched: Collection[int] = ()) -> Iterator[tuple[Self, Merger | None]]:

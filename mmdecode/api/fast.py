@@ -15,7 +15,7 @@ from mmdecode.runner.selection import int8_decoder_obstacle
 from mmdecode.runner.stack import home
 
 _AUTO, _EXACT, _FLOAT32 = "auto", "exact", "float32"
-_PATCH_KEEP = 0.7  # see docs/benchmarks/fast.md
+_PATCH_KEEPS = {"SmolVLM-256M-Instruct": 0.8, "SmolVLM-500M-Instruct": 0.65}  # see docs/benchmarks/fast.md
 _PRECISIONS = {
     "encoder_precision": (_AUTO, "int8", "bfloat16", _FLOAT32, _EXACT),
     "decoder_precision": (_AUTO, "int8", _FLOAT32, _EXACT),
@@ -87,4 +87,5 @@ def _decoder(adapter: VisionAdapter, precision: str) -> str | None:
 
 def _patch_keep(adapter: VisionAdapter) -> float:
     """Only where it was measured to keep the quality and to save time."""
-    return _PATCH_KEEP if adapter.is_fitted and home(adapter.encoder).type == "cpu" else 1.0
+    known = adapter.known_encoder
+    return _PATCH_KEEPS.get(known, 1.0) if known and home(adapter.encoder).type == "cpu" else 1.0

@@ -81,7 +81,9 @@ class Slowly:
 def test_against_the_slow_version(family, depth, keep, fitted, monkeypatch):
     vlm, weight = mm.wrap(*tiny.build(family)), fitted * torch.arange(3 * 32.0).sin().view(3, 32) / 6
     if fitted:
-        monkeypatch.setattr(inspection, "importance_of", lambda _: Importance(torch.ones(1), weight, torch.zeros(3)))
+        monkeypatch.setattr(
+            inspection, "importance_of", lambda _: Importance("", torch.ones(1), weight, torch.zeros(3))
+        )
 
     def importance(layer, state):
         return (F.layer_norm(state, [32]) @ weight[layer]).clamp(-1.5, 1.5).exp()

@@ -26,6 +26,7 @@ _RANGE = 1.5  # of the logarithm, on either side of the usual patch
 
 @dataclass(frozen=True, eq=False)
 class Importance:
+    model: str
     signature: Tensor
     weight: Tensor  # [layers, width], for each layer's input
     bias: Tensor  # [layers]
@@ -47,7 +48,7 @@ def signature(blocks: Sequence[nn.Module]) -> Tensor | None:
 
 @cache
 def _fitted() -> list[Importance]:
-    return [Importance(**load_file(path)) for path in sorted(FOLDER.glob("*.safetensors"))]
+    return [Importance(path.stem, **load_file(path)) for path in sorted(FOLDER.glob("*.safetensors"))]
 
 
 def importance_of(blocks: Sequence[nn.Module]) -> Importance | None:

@@ -61,10 +61,10 @@ def _nearest(states: Tensor, sizes: Tensor, importances: Tensor, has_cls: bool) 
 
     The error is each member's squared distance from the mean, times its importance.
     """
-    centred = states.float() - states.float().mean(1, keepdim=True)
-    squares, mobilities = torch.linalg.vector_norm(centred, dim=2).square(), sizes.reciprocal()
+    states = states.float()
+    squares, mobilities = torch.linalg.vector_norm(states, dim=2).square(), sizes.reciprocal()
     costs = importances * mobilities
-    targets = centred[:, ::2].transpose(1, 2)
+    targets = states[:, ::2].transpose(1, 2)
     # Padding and the class token take in no other patch.
     barred = torch.zeros_like(squares[:, ::2]).masked_fill_(sizes[:, ::2] < 1, torch.inf)
     if has_cls:
@@ -72,7 +72,7 @@ def _nearest(states: Tensor, sizes: Tensor, importances: Tensor, has_cls: bool) 
     found = []
     for start in range(1, states.shape[1], 2 * _MATCHED_AT_ONCE):
         own = slice(start, start + 2 * _MATCHED_AT_ONCE, 2)
-        distances = torch.baddbmm((squares[:, ::2] + barred)[:, None], centred[:, own], targets, alpha=-2)
+        distances = torch.baddbmm((squares[:, ::2] + barred)[:, None], states[:, own], targets, alpha=-2)
         both = mobilities[:, own, None] + mobilities[:, None, ::2]
         factors = (costs[:, own, None] + costs[:, None, ::2]).div_(both).div_(both)
         errors = distances.add_(squares[:, own, None]).mul_(factors)

@@ -54,22 +54,26 @@ typedef struct {
     const float *x;
     float *y;
     char *scratch;
-    int64_t tokens;
+    int64_t tokens, taken;
 } ChainCall;
 
+/* Threads take tokens as they become free, and fewer towards the end, since shared cores run at uneven speeds. */
 static void chain_share(void *argument) {
-    const ChainCall *call = argument;
+    ChainCall *call = argument;
     const Chain *c = call->chain;
     const int64_t outputs = c->second.panels ? c->second.outputs : results_of(&c->first, c->mode);
-    const int64_t groups = WHOLE(call->tokens, TOKEN_ROWS), start = SHARE_START(groups, omp.member()) * TOKEN_ROWS;
-    const int64_t stop = MIN(call->tokens, SHARE_START(groups, omp.member() + 1) * TOKEN_ROWS);
     float *scratch = (float *)(call->scratch + omp.member() * mm_chain_scratch(c));
-    for (int64_t top = start; top < stop; top += HEIGHT)
-        run_chain(c, call->x + top * c->first.inputs, call->y + top * outputs, MIN(HEIGHT, stop - top), scratch);
+    for (;;) {
+        const int64_t left = call->tokens - __atomic_load_n(&call->taken, __ATOMIC_RELAXED);
+        const int64_t height = MIN(HEIGHT, MAX(1, WHOLE(left, omp.team() * TOKEN_ROWS)) * TOKEN_ROWS);
+        const int64_t top = __atomic_fetch_add(&call->taken, height, __ATOMIC_RELAXED);
+        if (top >= call->tokens) return;
+        run_chain(c, call->x + top * c->first.inputs, call->y + top * outputs, MIN(height, call->tokens - top), scratch);
+    }
 }
 
 void mm_chain(const Chain *c, const float *x, float *y, int64_t tokens, char *scratch, int64_t threads) {
-    omp.parallel(chain_share, &(ChainCall){c, x, y, scratch, tokens}, threads, 0);
+    omp.parallel(chain_share, &(ChainCall){c, x, y, scratch, tokens, 0}, threads, 0);
 }
 
 typedef struct {

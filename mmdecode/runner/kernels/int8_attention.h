@@ -10,6 +10,8 @@
 #define KEYS 64              /* keys whose weights share a scale */
 #define AT_ONCE (LANES / 2)  /* keys, or dimensions of the values, that are multiplied at once */
 #define WIDEST 256           /* head */
+#define TOKENS_AHEAD 8       /* a head's rows lie too far apart for the CPU to foresee */
+#define APART static __attribute__((noinline)) /* so that its sums have the registers to themselves */
 #define LOG2_E 1.44269504f
 #define LOG2_PEAK (NARROW == 127 ? 7.985f : 6.975f) /* of the byte that stands for the largest weight */
 
@@ -37,7 +39,10 @@ INLINE ivec four_bytes(const ivec *x) { return x[0] | x[1] << 8 | x[2] << 16 | x
 static void mean_of(const float *x, int64_t stride, int64_t tokens, int64_t size, float *mean) {
     memset(mean, 0, WIDEST * sizeof(float));
     for (int64_t j = 0; j < tokens; j++)
-        for (int64_t c = 0; c < size; c += LANES) AT(mean + c) += load_some(x + j * stride + c, size - c);
+        for (int64_t c = 0; c < size; c += LANES) {
+            __builtin_prefetch(x + (j + TOKENS_AHEAD) * stride + c);
+            AT(mean + c) += load_some(x + j * stride + c, size - c);
+        }
     for (int64_t c = 0; c < size; c += LANES) AT(mean + c) /= (float)tokens;
 }
 
@@ -70,6 +75,7 @@ static void quantise_values(const Attention *a, const float *value, Head *h) {
     for (int64_t j = 1; j < a->keys; j++)
         for (int64_t c = 0; c < size; c += LANES) {
             const vec x = load_some(value + j * stride + c, size - c);
+            __builtin_prefetch(value + (j + TOKENS_AHEAD) * stride + c);
             least[c / LANES] = (vec)X86(min_ps)(least[c / LANES], x), most[c / LANES] = (vec)X86(max_ps)(most[c / LANES], x);
         }
     for (int64_t c = 0; c < size; c += LANES) {
@@ -89,8 +95,29 @@ static void quantise_values(const Attention *a, const float *value, Head *h) {
         }
 }
 
+/* One half of a panel, as every second vector of it: the bytes, and then the scales. */
+static void quantise_queries(const Attention *a, const Head *h, const float *query, int64_t count, int half, ivec *panel) {
+    vec centred[WIDEST];
+    xvec top = {0};
+    for (int64_t c = 0; c < a->size; c += LANES) {
+        UNROLLED for (int i = 0; i < LANES; i++) {
+            const float *own = query + MIN(half * LANES + i, count - 1) * a->query.to_token;
+            centred[c + i] = load_some(own + c, a->size - c) - AT(h->query_mean + c);
+        }
+        transpose(centred + c);
+        UNROLLED for (int i = 0; i < LANES; i++) top = X86(max_epi32)(top, (xvec)((ivec)centred[c + i] & INT32_MAX));
+    }
+    const vec scale = (vec)top / (float)NARROW, factor = 1.0f / larger(scale, splat(1e-30f));
+    for (int64_t c = 0; c < a->size; c += 4) {
+        ivec bytes[4];
+        UNROLLED for (int i = 0; i < 4; i++) bytes[i] = rounded(centred[c + i] * factor) + NARROW + 1;
+        panel[c / 2] = four_bytes(bytes);
+    }
+    panel[h->width / 2] = (ivec)scale;
+}
+
 /* A panel of queries against KEYS keys, as [KEYS][2] vectors. */
-INLINE void score(const Head *h, int64_t first, const char *panel, const int64_t size, vec *scores, vec *top) {
+APART void score(const Head *h, int64_t first, const char *panel, int64_t size, vec *scores, vec *top) {
     const int64_t width = WHOLE(size, SPAN) * SPAN;
     const vec *scales = (const vec *)(panel + width * PANEL);
     vec peak[2] = {splat(2 * HIDDEN), splat(2 * HIDDEN)};
@@ -122,12 +149,13 @@ INLINE vec weigh(const vec *scores, vec top, ivec *weights) {
 }
 
 /* mixed = mixed * fade + weights . values * share, with `mixed` as [size][2] vectors. */
-INLINE void mix(const Head *h, int64_t first, const ivec *weights, int64_t size, const vec *fade, const vec *share, vec *mixed) {
+APART void mix(const Head *h, int64_t first, const ivec *weights, int64_t size, const vec *fade, const vec *share, vec *mixed) {
+    const int64_t width = h->width;
     for (int64_t c = 0; c < size; c += AT_ONCE, mixed += 2 * AT_ONCE) {
-        const int32_t *values = h->value_bytes + first / 4 * h->width + c;
-        ivec sums[2 * AT_ONCE] = {{0}};
-#pragma GCC unroll 2
-        for (int j = 0; j < KEYS / 4; j++, values += h->width)
+        const int32_t *values = h->value_bytes + first / 4 * width + c;
+        ivec sums[2 * AT_ONCE];
+        UNROLLED for (int r = 0; r < 2 * AT_ONCE; r++) sums[r] = (ivec){0};
+        for (int j = 0; j < KEYS / 4; j++, values += width)
             multiply4(sums, (const char *)(weights + 2 * j), (const int8_t *)values, 4, AT_ONCE);
         UNROLLED for (int r = 0; r < 2 * AT_ONCE; r++) mixed[r] = mixed[r] * fade[r % 2] + floats(sums[r]) * share[r % 2];
     }
@@ -137,21 +165,15 @@ INLINE void mix(const Head *h, int64_t first, const ivec *weights, int64_t size,
 
 static void attend_panel(const Attention *a, const Head *h, const float *query, int64_t count, float *y) {
     const int64_t size = a->size;
-    char panel[WIDEST * PANEL + 8 * PANEL] ALIGNED;
+    char panel[WIDEST * PANEL + 4 * PANEL] ALIGNED;
     vec scores[2 * KEYS] ALIGNED, mixed[2 * WIDEST] ALIGNED;
     ivec weights[KEYS / 2] ALIGNED;
-    float centred[WIDEST];
-    for (int q = 0; q < PANEL; q++) {
-        const float *own = query + MIN(q, count - 1) * a->query.to_token;
-        for (int64_t c = 0; c < size; c += LANES) AT(centred + c) = load_some(own + c, size - c) - AT(h->query_mean + c);
-        pack_int8(centred, size, INT8_CHANNELS, panel, q);
-    }
+    for (int half = 0; half < 2; half++) quantise_queries(a, h, query, count, half, (ivec *)panel + half);
     memset(mixed, 0, 2 * h->width * sizeof(vec));
     vec highest[2] = {splat(2 * HIDDEN), splat(2 * HIDDEN)}, totals[2] = {{0}};
     for (int64_t first = 0; first < h->length; first += KEYS) {
         vec top[2], fade[2], share[2];
-        if (size == 64) score(h, first, panel, 64, scores, top);
-        else score(h, first, panel, size, scores, top);
+        score(h, first, panel, size, scores, top);
         UNROLLED for (int half = 0; half < 2; half++) {
             const vec now = (vec)X86(max_ps)(highest[half], top[half]);
             fade[half] = exponential((highest[half] - now) / LOG2_E), share[half] = exponential((top[half] - now) / LOG2_E);
