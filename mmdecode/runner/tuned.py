@@ -18,7 +18,7 @@ from mmdecode.runner.decode import DecodeContext
 from mmdecode.runner.kernels import native
 from mmdecode.runner.kernels.fused import FusedLayer, FusedLayers
 from mmdecode.runner.kernels.linears import INT8, PLAIN, best_kernel, fuse
-from mmdecode.runner.kernels.packing import kernel_for, packed, packed_linear
+from mmdecode.runner.kernels.packing import has_room_to_round, kernel_for, packed, packed_linear
 from mmdecode.runner.prefill import PrefillContext
 from mmdecode.runner.stack import Stack, StackRuntime
 
@@ -65,6 +65,8 @@ def int8_obstacle(stack: Stack) -> str | None:
         return "it needs the native kernel"
     if reason := obstacle(stack):
         return reason
+    if not has_room_to_round([*stack.layers, stack.head]):
+        return "a copy of its weights does not fit in memory"
     sizes = [size for own in stack.layers for size in _axes(own)]
     return None if all(map(native.Matrix.fits, sizes)) else "its heads or states are not made of whole vectors"
 
@@ -158,7 +160,9 @@ def _compiled_step(cuda: bool) -> Callable[..., Output]:
 class Tuned(StackRuntime):
     def __init__(self, stack: Stack, compile: bool = False, packs: bool = True, int8: bool = False) -> None:
         super().__init__(stack)
-        kernel = INT8 if int8 else kernel_for([*stack.layers, stack.head]) if packs and not compile else PLAIN
+        kernel = INT8 if int8 else PLAIN
+        if packs and not compile and not int8:
+            kernel = kernel_for([*stack.layers, stack.head])
         self.rounds_prompts = int8
         self.name = f"tuned/{'compiled' if compile else kernel}"
         self.static = compile

@@ -10,6 +10,7 @@ from mmdecode.cli import main
 from mmdecode.core.approximation import EXACT
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.errors import UnsupportedError
+from mmdecode.runner.kernels import packing
 from tests.fast.conftest import error
 from tests.support import tiny
 
@@ -34,6 +35,11 @@ def test_each_part_can_be_set_alone():
     assert chosen(encoder_precision="bfloat16") == ("bfloat16", None)
     assert chosen(decoder_precision="auto") == chosen(fast=True, encoder_precision="exact") == (None, "int8")
     assert chosen(fast=True, encoder_precision="int8", decoder_precision="exact") == ("int8", None)
+
+
+def test_the_decoder_stays_exact_where_a_copy_would_not_fit(monkeypatch):
+    monkeypatch.setattr(packing, "available_memory", lambda: 1000)
+    assert mm.wrap(*tiny.build("llava"), fast=True).approximation.decoder_precision is None
 
 
 def test_it_chooses_again_when_the_model_is_converted():

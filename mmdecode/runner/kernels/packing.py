@@ -74,13 +74,23 @@ def rounded(module: nn.Module, recipe: Hashable, pack: Callable[[], Any]) -> Any
     return _kept(module, "rounded", recipe, pack)
 
 
+def _unpacked_bytes(modules: Sequence[nn.Module], purpose: str) -> int:
+    unpacked = [module for module in modules if purpose not in _packs.get(module, ())]
+    return sum(weight.nbytes for module in unpacked for weight in module.parameters())
+
+
+def has_room_to_round(modules: Sequence[nn.Module]) -> bool:
+    """Whether an 8-bit copy of these float32 weights, with its scales, fits in memory or exists already."""
+    needed = _unpacked_bytes(modules, "rounded") / 3
+    return not needed or needed < available_memory()
+
+
 def kernel_for(modules: Sequence[nn.Module]) -> str:
     """Weights are packed only in float32 on the CPU, and only if a copy of them fits in memory."""
     weight = next(modules[0].parameters())
     if not weight.is_cpu or weight.dtype != torch.float32:
         return PLAIN
-    unpacked = [module for module in modules if "exact" not in _packs.get(module, ())]
-    needed = sum(weight.nbytes for module in unpacked for weight in module.parameters())
+    needed = _unpacked_bytes(modules, "exact")
     kernel = best_kernel()
     if kernel == PLAIN or not needed or needed < available_memory():
         return kernel
