@@ -1,34 +1,26 @@
-"""Running the vision encoder on a twin of the model: approximately, or to look inside it while it encodes."""
+"""Looking inside the vision encoder while it encodes, on a twin of the model and with fused attention."""
 
 import copy
-from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mmdecode import compat
+from mmdecode.adapters.encoding import HasEncoder
 from mmdecode.adapters.features import Features
 from mmdecode.core.encoder_cache import EncoderCache
-from mmdecode.core.model import OwnForward
 from mmdecode.core.prompt import Visual
-from mmdecode.runner.encoder.importance import importance_of
 from mmdecode.runner.encoder.merging import Merger
-from mmdecode.runner.encoder.twin import Parts, approximate
-from mmdecode.runner.kernels.operators import FastOperators
 from mmdecode.runner.reroute import attentions_of, reroute
 
 Rewrite = Callable[[Tensor], Tensor]
 
 _QUERY_BLOCK = 128  # queries whose attention weights exist at one time
-_CLASS_TOKENS = ("class_embedding", "cls_token")
-_CONNECTORS = ("connector", "multi_modal_projector", "aligner")
-_NO_TRANSFORMER = "its encoder is not a plain stack of transformer layers"
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,39 +94,10 @@ class Watcher:
         return Glimpse(*(torch.cat([getattr(call, f.name) for call in self.calls[index]]) for f in fields(Glimpse)))
 
 
-class Inspectable(OwnForward):
-    """The encoder's side of a `VisionAdapter`. A family that gives `patch_tokens` can be inspected."""
+class Inspectable(HasEncoder):
+    """A family that gives `patch_tokens` can be inspected."""
 
-    model: Any
     per_patch = False  # whether the connector takes each patch alone, so that it has `project` and needs no grid
-
-    @property
-    def encoder(self) -> Any:
-        return self.model.model.vision_tower
-
-    @property
-    def has_cls(self) -> bool:
-        """Whether the encoder puts a class token before the patches."""
-        return any(hasattr(compat.encoder_embeddings(self.encoder), name) for name in _CLASS_TOKENS)
-
-    @property
-    def feature_states(self) -> list[int]:
-        """Which of the encoder's hidden states go to the connector. transformers counts the embeddings as state 0."""
-        chosen = getattr(self.model.config, "vision_feature_layer", -1)
-        return [chosen] if isinstance(chosen, int) else list(chosen)
-
-    @property
-    def feature_layers(self) -> list[int]:
-        """The layers whose outputs those are. -1 stands for the embeddings."""
-        return [state % (len(self._blocks) + 1) - 1 for state in self.feature_states]
-
-    @property
-    def feature_layer(self) -> int:
-        """The last of those, counted back from the encoder's end."""
-        return max(0, *self.feature_layers) - len(self._blocks)
-
-    @abstractmethod
-    def encode(self, visual: Visual) -> Features: ...
 
     def patch_tokens(self, visual: Visual, tokens: int) -> Tensor:
         """`Inspection.tokens`, for an encoding that gave this many tokens."""
@@ -148,59 +111,10 @@ class Inspectable(OwnForward):
     def inspectable(self) -> bool:
         return type(self).patch_tokens is not Inspectable.patch_tokens
 
-    @property
-    def _blocks(self) -> nn.ModuleList:
-        return next(module for module in self.encoder.modules() if isinstance(module, nn.ModuleList))
-
     def watched_model(self, blocks: Sequence[Any], watcher: Watcher) -> Any:
         """A twin of the model, in which these encoder layers show their queries and keys to `watcher`."""
         self._install_capturing_hooks()
         return reroute(self.model, [part for block in blocks for part in attentions_of(block)], watcher.attend)
-
-    def _install_capturing_hooks(self) -> None:
-        """transformers would add these to a twin and to the layers that it shares, and later to those again."""
-        if hasattr(self.model.config, "vision_feature_layer"):
-            compat.install_capturing_hooks(self.encoder)
-
-    @property
-    def encoder_dtype(self) -> torch.dtype:
-        dtypes: Iterator[torch.dtype] = (weight.dtype for weight in self.encoder.parameters())
-        return next(dtype for dtype in dtypes if dtype.is_floating_point)
-
-    @property
-    def encoder_obstacle(self) -> str | None:
-        """Why the encoder's layers cannot be run on cheaper arithmetic, if they cannot."""
-        return None if any(isinstance(own, nn.ModuleList) for own in self.encoder.modules()) else _NO_TRANSFORMER
-
-    @property
-    def merging_obstacle(self) -> str | None:
-        """Why they cannot be run on fewer patches."""
-        if reason := self.encoder_obstacle:
-            return reason
-        attentions = [attentions_of(block) for block in self._blocks]
-        return None if all(len(own) == 1 and hasattr(own[0], "config") for own in attentions) else _NO_TRANSFORMER
-
-    @property
-    def known_encoder(self) -> str | None:
-        """The model whose encoder this is, if it is known which of its patches matter."""
-        importance = None if self.merging_obstacle else importance_of([*self._blocks])
-        return importance.model if importance else None
-
-    @contextmanager
-    def encoding(self, visual: Visual, watched: Collection[int] = ()) -> Iterator[tuple[Self, Merger | None]]:
-        """For the length of one pass, an adapter whose encoder runs as approximately as was asked, and its merger."""
-        kernel = self.approximation.encoder_kernel
-        keep = self.approximation.patch_keep if visual.patch_keep is None else visual.patch_keep
-        twin, operators, merger = self, FastOperators(), None
-        if kernel or keep < 1:
-            self._install_capturing_hooks()
-            twin, blocks, read = copy.copy(self), [*self._blocks], self.feature_layers
-            merger = Merger(keep, max(0, *read) + 1, self.has_cls, importance_of(blocks)) if keep < 1 else None
-            connectors = [own for name, own in self.model.base_model.named_children() if name in _CONNECTORS]
-            parts = Parts(blocks, [self.encoder, *connectors], {*read, *watched})
-            twin.model, operators = approximate(self.model, parts, kernel, merger)
-        with operators, compat.own_pass():
-            yield twin, merger
 
     def patch_states(self, output: Any) -> Tensor:
         """An encoder layer's output, with the positions before the width."""

@@ -12,7 +12,7 @@ from PIL import Image
 from torch.nn import functional as F
 
 import mmdecode as mm
-from mmdecode.adapters import adapt, inspection
+from mmdecode.adapters import adapt, encoding
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.errors import UnsupportedError
 from mmdecode.runner.encoder import merging
@@ -81,9 +81,7 @@ class Slowly:
 def test_against_the_slow_version(family, depth, keep, fitted, monkeypatch):
     vlm, weight = mm.wrap(*tiny.build(family)), fitted * torch.arange(3 * 32.0).sin().view(3, 32) / 6
     if fitted:
-        monkeypatch.setattr(
-            inspection, "importance_of", lambda _: Importance("", torch.ones(1), weight, torch.zeros(3))
-        )
+        monkeypatch.setattr(encoding, "importance_of", lambda _: Importance("", torch.ones(1), weight, torch.zeros(3)))
 
     def importance(layer, state):
         return (F.layer_norm(state, [32]) @ weight[layer]).clamp(-1.5, 1.5).exp()
@@ -167,11 +165,11 @@ def test_looking_inside_the_encoder_leaves_the_features_as_they_are(family):
 
 @pytest.mark.parametrize("other", ["vcd", "ritual", "damro", "visionzip", "mustdrop", "fastv", "divprune"])
 def test_guides_and_droppers_work_after_it(family, other, monkeypatch):
-    vlm, passes, encoding = tiny.vlm(family), [], mm.VisionAdapter.encoding
+    vlm, passes, usual = tiny.vlm(family), [], mm.VisionAdapter.encoding
 
     def noted(self, visual, *rest):
         passes.append(visual.patch_keep)
-        return encoding(self, visual, *rest)
+        return usual(self, visual, *rest)
 
     monkeypatch.setattr(mm.VisionAdapter, "encoding", noted)
     first = vlm.ask(*tiny.QUESTIONS[1], methods=[other, "patchmerge:keep=0.4"], **OPTIONS)
@@ -196,7 +194,7 @@ def test_what_is_known_of_a_real_encoder_lessens_the_loss(smolvlm, photos, monke
         return torch.cat([fast.adapter.features(replace(own, patch_keep=keep)).embeds for own in visuals])
 
     whole, knowing = features(1.0), features(0.6)
-    monkeypatch.setattr(inspection, "importance_of", lambda _: None)
+    monkeypatch.setattr(encoding, "importance_of", lambda _: None)
     assert error(knowing, whole) < error(features(0.6), whole)
 
 

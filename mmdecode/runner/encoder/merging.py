@@ -123,7 +123,16 @@ class Merger:
         self.importance = importance
         self._rounds: list[_Round] = []
         self._first_sizes = torch.empty(0)  # [crops, patches]
+        self._is_padded = False
         self._gave_full_grid = True
+        self._attended = 0  # keys of the running layer
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        """The twins refer to themselves, so only the garbage collector would free the states that this holds."""
+        self._rounds = []
 
     def layer(self, block: nn.Module, index: int, restores: bool) -> nn.Module:
         """A twin of an encoder's layer. Unless it `restores` the full grid, it hands the groups on to the next."""

@@ -21,7 +21,9 @@ typedef struct {
     double scale;
 } Attention;
 
-INLINE const float *head_of(const Heads *h, int64_t batch, int64_t head) { return h->data + batch * h->to_batch + head * h->to_head; }
+INLINE const float *head_of(const Heads *h, int64_t batch, int64_t head) {
+    return h->data + batch * h->to_batch + head * h->to_head;
+}
 
 /* Turns `count` scores, in whole vectors, into softmax weights times the returned sum. */
 static float exponentiate(float *scores, int64_t count) {
@@ -53,7 +55,8 @@ static void pack_head(const Attention *a, int64_t batch, int64_t head, float *ke
     memset(keys, 0, length * (2 * size + PANEL + 1) * sizeof(float));
     for (int64_t j = 0; j < a->keys; j++, key += a->key.to_token, value += a->value.to_token) {
         for (int64_t c = 0; c < size; c++) keys[(j / PANEL * size + c) * PANEL + j % PANEL] = key[c] * scale;
-        for (int64_t c = 0; c < size; c += PANEL) memcpy(values + c * length + j * PANEL, value + c, MIN(PANEL, size - c) * sizeof(float));
+        for (int64_t c = 0; c < size; c += PANEL)
+            memcpy(values + c * length + j * PANEL, value + c, MIN(PANEL, size - c) * sizeof(float));
         if (a->bias) bias[j] = MAX(a->bias[batch * a->keys + j], HIDDEN);
     }
 }
@@ -73,7 +76,8 @@ static void attention_share(void *call) {
         float *y = a->out + (batch * a->queries + top) * row + head * size, shares[ROWS];
         int64_t seen[ROWS], reach = 0;
         for (int r = 0; r < rows; r++) {
-            memcpy(queries + r * size, head_of(&a->query, batch, head) + (top + r) * a->query.to_token, size * sizeof(float));
+            memcpy(queries + r * size, head_of(&a->query, batch, head) + (top + r) * a->query.to_token,
+                   size * sizeof(float));
             seen[r] = horizon(a, top + r);
             reach = MAX(reach, padded(seen[r]));
         }
@@ -93,7 +97,8 @@ static void attention_share(void *call) {
             tile(&(Tile){weights, 0, panel, panel, y + c, reach, 0, row, size - c, STORE}, rows, FLOAT32);
         }
         for (int r = 0; r < rows; r++)
-            for (int64_t c = 0; c < size; c += LANES) store_some(y + r * row + c, load_some(y + r * row + c, size - c) * shares[r], size - c);
+            for (int64_t c = 0; c < size; c += LANES)
+                store_some(y + r * row + c, load_some(y + r * row + c, size - c) * shares[r], size - c);
     }
 }
 

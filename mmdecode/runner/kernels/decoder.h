@@ -127,11 +127,14 @@ int64_t mm_scratch(const Layer *l, const Step *s) {
            mm_linear_scratch(widest, s->tokens, EXACT_DIGITS) / sizeof(float);
 }
 
-INLINE float *keys_of(const Place *p, int64_t layer, int64_t head) { return p->keys + layer * p->to_layer + head * p->to_head; }
+INLINE float *keys_of(const Place *p, int64_t layer, int64_t head) {
+    return p->keys + layer * p->to_layer + head * p->to_head;
+}
 
 /* This thread's share of attention. Key heads are outermost, so that it meets the same keys again while they are in
  * its cache. Meanwhile, the query heads that share them also share out the fetching of the next keys and values. */
-static void attend_all(const Layer *l, const Step *s, int64_t layer, const float *queries, float *mixed, float *weights) {
+static void attend_all(const Layer *l, const Step *s, int64_t layer, const float *queries, float *mixed,
+                       float *weights) {
     const int64_t n = s->tokens, d = l->head_size, group = l->heads / l->kv_heads, pace = (d + group - 1) / group;
     const int64_t me = omp.member(), team = omp.team();
     const int64_t begin = n * l->heads * me / team, end = n * l->heads * (me + 1) / team;

@@ -30,7 +30,8 @@ INLINE int64_t chain_floats(const Chain *c) { return WHOLE(c->first.inputs + HEI
 
 /* Bytes of scratch per thread. */
 int64_t mm_chain_scratch(const Chain *c) {
-    return chain_floats(c) * sizeof(float) + int8_rows_bytes(c->second.inputs > c->first.inputs ? &c->second : &c->first, HEIGHT);
+    return chain_floats(c) * sizeof(float) +
+           int8_rows_bytes(c->second.inputs > c->first.inputs ? &c->second : &c->first, HEIGHT);
 }
 
 static void run_chain(const Chain *c, const float *x, float *y, int64_t tokens, float *inner) {
@@ -44,7 +45,8 @@ static void run_chain(const Chain *c, const float *x, float *y, int64_t tokens, 
     clear_last_group(first, rows, tokens);
     int8_panels(first, rows, second->panels ? inner : y, tokens, 1, c->mode, 0, panels_of(first, c->mode));
     if (!second->panels) return;
-    for (int64_t t = 0; t < tokens; t++) quantise_token(inner + t * second->inputs, second->inputs, row_of(rows, t, second));
+    for (int64_t t = 0; t < tokens; t++)
+        quantise_token(inner + t * second->inputs, second->inputs, row_of(rows, t, second));
     clear_last_group(second, rows, tokens);
     int8_panels(second, rows, y, tokens, 1, STORE, 0, panels_of(second, STORE));
 }
@@ -68,7 +70,8 @@ static void chain_share(void *argument) {
         const int64_t height = MIN(HEIGHT, MAX(1, WHOLE(left, omp.team() * TOKEN_ROWS)) * TOKEN_ROWS);
         const int64_t top = __atomic_fetch_add(&call->taken, height, __ATOMIC_RELAXED);
         if (top >= call->tokens) return;
-        run_chain(c, call->x + top * c->first.inputs, call->y + top * outputs, MIN(height, call->tokens - top), scratch);
+        run_chain(c, call->x + top * c->first.inputs, call->y + top * outputs, MIN(height, call->tokens - top),
+                  scratch);
     }
 }
 

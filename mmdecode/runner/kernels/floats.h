@@ -97,7 +97,8 @@ static void fit_share(void *call) {
     FOR_SHARE(i, WHOLE(count, LANES)) {
         const vec x = load_some(weights + i * LANES, count - i * LANES);
         __builtin_prefetch((const char *)(weights + i * LANES) + AHEAD, 0, 2);
-        lost |= format == BFLOAT16 ? (ivec)x & 0xffff : (vec)X86(cvtph_ps)(X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT)) != x;
+        lost |= format == BFLOAT16 ? (ivec)x & 0xffff
+                                   : (vec)X86(cvtph_ps)(X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT)) != x;
     }
     if (memcmp(&lost, &(ivec){0}, sizeof(ivec))) __atomic_store_n(&c->fits, 0, __ATOMIC_RELAXED);
 }
@@ -121,7 +122,8 @@ static void pack_floats(const float *const *rows, int64_t inputs, int format, ch
             if (format == FLOAT32) {
                 for (int64_t k = start; k < stop; k++) ((float *)panel)[k * PANEL + column] = row[k];
             } else if (format == FLOAT16) {
-                for (int64_t k = start; k < stop; k++) halves[k * PANEL + column] = _cvtss_sh(row[k], _MM_FROUND_TO_NEAREST_INT);
+                for (int64_t k = start; k < stop; k++)
+                    halves[k * PANEL + column] = _cvtss_sh(row[k], _MM_FROUND_TO_NEAREST_INT);
             } else {
                 uint16_t *place = halves + column % LANES * 2 + column / LANES;
 #pragma GCC unroll 8

@@ -21,7 +21,7 @@
 #define WEIGHT_LIMIT(format) ((format) == INT8_BLOCKS ? 127 : NARROW)
 #define GROUP(format) ((format) == INT8_BLOCKS ? BLOCK_ROWS : TOKEN_ROWS) /* rows that are multiplied at once */
 
-/* Activations are stored as [rows / GROUP][blocks][GROUP]. With one scale per token, the first block has the numbers. */
+/* Activations are stored as [rows / GROUP][blocks][GROUP]. A whole token's numbers are in its first block. */
 typedef struct {
     int8_t bytes[SPAN];
     float scale;
@@ -75,7 +75,8 @@ INLINE void store_bytes(int8_t *y, ivec x) {
 /* Compared as integers, so that a NaN wins and spoils the result as it would in float32. */
 INLINE float magnitude(const float *x, int64_t count) {
     xvec top = {0};
-    for (int64_t i = 0; i < count; i += LANES) top = X86(max_epi32)(top, (xvec)((ivec)load_some(x + i, count - i) & INT32_MAX));
+    for (int64_t i = 0; i < count; i += LANES)
+        top = X86(max_epi32)(top, (xvec)((ivec)load_some(x + i, count - i) & INT32_MAX));
     UNROLLED for (int n = LANES; n > 1; n /= 2)
         top = X86(max_epi32)((xvec)PICK((ivec)top, (ivec)top, EVEN), (xvec)PICK((ivec)top, (ivec)top, ODD));
     return ((vec)top)[0];
@@ -108,7 +109,8 @@ static void pack_int8(const float *row, int64_t inputs, int format, char *panel,
         }
         sum += pack_span(row + k, inputs - k, scale, limit, panel, column);
     }
-    if (format == INT8_CHANNELS) ((float *)panel)[column] = scale, ((float *)panel)[PANEL + column] = total(floats(sum));
+    if (format == INT8_CHANNELS)
+        ((float *)panel)[column] = scale, ((float *)panel)[PANEL + column] = total(floats(sum));
 }
 
 INLINE Block *row_of(Block *rows, int64_t row, const Matrix *m) {
@@ -119,12 +121,13 @@ INLINE int64_t int8_rows_bytes(const Matrix *m, int64_t rows) {
     return WHOLE(rows, GROUP(m->format)) * GROUP(m->format) * WHOLE(m->inputs, SPAN) * sizeof(Block);
 }
 
-/* One token with a scale per block. Each digit after the first is a row of its own, and holds what those before lost. */
+/* One token with a scale per block. Each digit after the first is a row of its own, with what those before lost. */
 static void quantise_blocks(const float *x, int64_t inputs, int digits, Block *y) {
     for (int64_t k = 0; k < inputs; k += SPAN, y += BLOCK_ROWS) {
         float scale = magnitude(x + k, MIN(SPAN, inputs - k)) / NARROW;
         vec rest[SPAN / LANES];
-        UNROLLED for (int i = 0; i < SPAN / LANES; i++) rest[i] = load_some(x + k + i * LANES, inputs - k - i * LANES) * inverse(scale);
+        UNROLLED for (int i = 0; i < SPAN / LANES; i++)
+            rest[i] = load_some(x + k + i * LANES, inputs - k - i * LANES) * inverse(scale);
         for (int d = 0; d < digits; d++, scale *= 1.0f / (2 * NARROW)) {
             vec sum = {0};
             UNROLLED for (int i = 0; i < SPAN / LANES; i++) {
@@ -161,7 +164,8 @@ static void quantise_token(const float *x, int64_t inputs, Block *y) {
 /* The rest of the last group is multiplied too, and must not hold numbers that are slow to work with. */
 static void clear_last_group(const Matrix *m, Block *x, int64_t rows) {
     for (int64_t r = rows; r % GROUP(m->format); r++)
-        for (int64_t b = 0; b < WHOLE(m->inputs, SPAN); b++) row_of(x, r, m)[b * GROUP(m->format)] = (Block){{0}, 0, 0, 0};
+        for (int64_t b = 0; b < WHOLE(m->inputs, SPAN); b++)
+            row_of(x, r, m)[b * GROUP(m->format)] = (Block){{0}, 0, 0, 0};
 }
 
 typedef struct {
@@ -208,7 +212,8 @@ static void int8_panels(const Matrix *m, const Block *x, float *y, int64_t token
                         int64_t last) {
     const int64_t blocks = WHOLE(m->inputs, SPAN), bytes = int8_panel_bytes(m->inputs, m->format);
     const int64_t group = GROUP(m->format), each = group / digits, sweeps = WHOLE(tokens, each);
-    const int64_t stride = results_of(m, mode), step = results_per_panel(mode), line = block_bytes(m->format) / (SPAN / 4);
+    const int64_t stride = results_of(m, mode), step = results_per_panel(mode);
+    const int64_t line = block_bytes(m->format) / (SPAN / 4);
     for (int64_t p = first; p < last; p++) {
         const char *panel = m->panels + p * bytes;
         const vec low_bias = m->bias ? AT(m->bias + p * PANEL) : (vec){0};
@@ -224,7 +229,8 @@ static void int8_panels(const Matrix *m, const Block *x, float *y, int64_t token
             else blocks_tile(t, results, BLOCK_ROWS);
             for (int64_t r = 0; r < count; r++) {
                 vec low = low_bias, high = high_bias;
-                for (int64_t d = r * digits; d < (r + 1) * digits; d++) low += results[2 * d], high += results[2 * d + 1];
+                for (int64_t d = r * digits; d < (r + 1) * digits; d++)
+                    low += results[2 * d], high += results[2 * d + 1];
                 finish(low, high, y + (s * each + r) * stride + p * step, stride - p * step, mode);
             }
         }
@@ -232,13 +238,14 @@ static void int8_panels(const Matrix *m, const Block *x, float *y, int64_t token
 }
 
 /* This thread's share of y = x W^T with INT8_BLOCKS; all threads of a parallel region call it. */
-static void blocks_product(const Matrix *m, const float *x, float *y, int64_t tokens, int digits, int mode, Block *rows) {
+static void blocks_product(const Matrix *m, const float *x, float *y, int64_t tokens, int digits, int mode,
+                           Block *rows) {
     FOR_SHARE(t, tokens) quantise_blocks(x + t * m->inputs, m->inputs, digits, row_of(rows, t * digits, m));
     if (!omp.member()) clear_last_group(m, rows, tokens * digits);
     omp.barrier();
     const int64_t panels = panels_of(m, mode), height = BLOCK / digits;
     for (int64_t top = 0; top < tokens; top += height)
-        int8_panels(m, row_of(rows, top * digits, m), y + top * results_of(m, mode), MIN(height, tokens - top), digits, mode,
-                    SHARE_START(panels, omp.member()), SHARE_START(panels, omp.member() + 1));
+        int8_panels(m, row_of(rows, top * digits, m), y + top * results_of(m, mode), MIN(height, tokens - top), digits,
+                    mode, SHARE_START(panels, omp.member()), SHARE_START(panels, omp.member() + 1));
     omp.barrier();
 }

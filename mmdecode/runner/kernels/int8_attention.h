@@ -76,7 +76,8 @@ static void quantise_values(const Attention *a, const float *value, Head *h) {
         for (int64_t c = 0; c < size; c += LANES) {
             const vec x = load_some(value + j * stride + c, size - c);
             __builtin_prefetch(value + (j + TOKENS_AHEAD) * stride + c);
-            least[c / LANES] = (vec)X86(min_ps)(least[c / LANES], x), most[c / LANES] = (vec)X86(max_ps)(most[c / LANES], x);
+            least[c / LANES] = (vec)X86(min_ps)(least[c / LANES], x);
+            most[c / LANES] = (vec)X86(max_ps)(most[c / LANES], x);
         }
     for (int64_t c = 0; c < size; c += LANES) {
         AT(h->value_centre + c) = (most[c / LANES] + least[c / LANES]) / 2;
@@ -87,7 +88,8 @@ static void quantise_values(const Attention *a, const float *value, Head *h) {
         for (int64_t c = 0; c < size; c += LANES) {
             ivec bytes[4];
             UNROLLED for (int i = 0; i < 4; i++) {
-                const vec x = load_some(value + MIN(j + i, a->keys - 1) * stride + c, size - c) - AT(h->value_centre + c);
+                const vec x =
+                    load_some(value + MIN(j + i, a->keys - 1) * stride + c, size - c) - AT(h->value_centre + c);
                 const vec within = (vec)X86(min_ps)(splat(127), (vec)X86(max_ps)(splat(-127), x * factor[c / LANES]));
                 bytes[i] = rounded(within) & 255;
             }
@@ -96,7 +98,8 @@ static void quantise_values(const Attention *a, const float *value, Head *h) {
 }
 
 /* One half of a panel, as every second vector of it: the bytes, and then the scales. */
-static void quantise_queries(const Attention *a, const Head *h, const float *query, int64_t count, int half, ivec *panel) {
+static void quantise_queries(const Attention *a, const Head *h, const float *query, int64_t count, int half,
+                             ivec *panel) {
     vec centred[WIDEST];
     xvec top = {0};
     for (int64_t c = 0; c < a->size; c += LANES) {
@@ -149,7 +152,8 @@ INLINE vec weigh(const vec *scores, vec top, ivec *weights) {
 }
 
 /* mixed = mixed * fade + weights . values * share, with `mixed` as [size][2] vectors. */
-APART void mix(const Head *h, int64_t first, const ivec *weights, int64_t size, const vec *fade, const vec *share, vec *mixed) {
+APART void mix(const Head *h, int64_t first, const ivec *weights, int64_t size, const vec *fade, const vec *share,
+               vec *mixed) {
     const int64_t width = h->width;
     for (int64_t c = 0; c < size; c += AT_ONCE, mixed += 2 * AT_ONCE) {
         const int32_t *values = h->value_bytes + first / 4 * width + c;
@@ -157,7 +161,8 @@ APART void mix(const Head *h, int64_t first, const ivec *weights, int64_t size, 
         UNROLLED for (int r = 0; r < 2 * AT_ONCE; r++) sums[r] = (ivec){0};
         for (int j = 0; j < KEYS / 4; j++, values += width)
             multiply4(sums, (const char *)(weights + 2 * j), (const int8_t *)values, 4, AT_ONCE);
-        UNROLLED for (int r = 0; r < 2 * AT_ONCE; r++) mixed[r] = mixed[r] * fade[r % 2] + floats(sums[r]) * share[r % 2];
+        UNROLLED for (int r = 0; r < 2 * AT_ONCE; r++)
+            mixed[r] = mixed[r] * fade[r % 2] + floats(sums[r]) * share[r % 2];
     }
 }
 
@@ -176,14 +181,16 @@ static void attend_panel(const Attention *a, const Head *h, const float *query, 
         score(h, first, panel, size, scores, top);
         UNROLLED for (int half = 0; half < 2; half++) {
             const vec now = (vec)X86(max_ps)(highest[half], top[half]);
-            fade[half] = exponential((highest[half] - now) / LOG2_E), share[half] = exponential((top[half] - now) / LOG2_E);
+            fade[half] = exponential((highest[half] - now) / LOG2_E);
+            share[half] = exponential((top[half] - now) / LOG2_E);
             totals[half] = totals[half] * fade[half] + weigh(scores + half, top[half], weights + half) * share[half];
             highest[half] = now;
         }
         mix(h, first, weights, size, fade, share, mixed);
     }
     const vec shares[2] = {1.0f / totals[0], 1.0f / totals[1]};
-    for (int64_t c = 0; c < 2 * size; c++) mixed[c] = mixed[c] * shares[c % 2] * h->value_scale[c / 2] + h->value_centre[c / 2];
+    for (int64_t c = 0; c < 2 * size; c++)
+        mixed[c] = mixed[c] * shares[c % 2] * h->value_scale[c / 2] + h->value_centre[c / 2];
     for (int64_t c = 0; c < size; c += LANES)
         for (int half = 0; half * LANES < count; half++) {
             vec square[LANES];

@@ -4,7 +4,8 @@
 #include "int8.h"
 
 static int64_t panel_bytes(const Matrix *m) {
-    return m->format >= INT8_BLOCKS ? int8_panel_bytes(m->inputs, m->format) : m->inputs * PANEL * (m->format == FLOAT32 ? 4 : 2);
+    return m->format >= INT8_BLOCKS ? int8_panel_bytes(m->inputs, m->format)
+                                    : m->inputs * PANEL * (m->format == FLOAT32 ? 4 : 2);
 }
 
 int64_t mm_packed_bytes(const Matrix *m, int64_t mode) { return panels_of(m, mode) * panel_bytes(m); }
