@@ -13,6 +13,7 @@ import torch
 from benchmarks.gpu_models import SUBJECTS
 from benchmarks.timing import interleave, ratio
 from mmdecode.adapters import adapt
+from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.prompt import Visual
 
 KEEPS = (1.0, 0.6, 0.4)
@@ -23,6 +24,14 @@ def enlarged(visual: Visual) -> Visual:
     grid = tuple(_LARGE * side for side in visual.extras["grid"])
     pixels = torch.randn_like(visual.pixels.repeat(_LARGE**2, 1))
     return Visual(pixels, visual.tokens * _LARGE**2, {"grid": grid})
+
+
+def race(adapter: VisionAdapter, visual: Visual, count: int) -> dict[str, list[float]]:
+    def encode(keep: float, turn: int) -> None:
+        adapter.features(replace(visual, patch_keep=keep))
+
+    timings = interleave({str(keep): partial(encode, keep) for keep in KEEPS}, range(count), warm_up=range(3))
+    return {keep: [seconds for seconds, _ in runs] for keep, runs in timings.items()}
 
 
 @torch.no_grad()
@@ -37,15 +46,10 @@ def main() -> None:
         adapter, batch = adapt(subject.model), subject.batch(1)
         (usual,) = adapter.split(batch["input_ids"], None, batch)[0].images
         for visual in [usual, *([enlarged(usual)] if "grid" in usual.extras else [])]:
-            encodings = {keep: partial(adapter.features, replace(visual, patch_keep=keep)) for keep in KEEPS}
-            timings = interleave(
-                {str(keep): lambda _, own=own: own() for keep, own in encodings.items()}, range(given.count), range(3)
-            )
-            seconds = {keep: [time for time, _ in runs] for keep, runs in timings.items()}
+            seconds = race(adapter, visual, given.count)
             for keep, own in seconds.items():
-                print(
-                    f"{name}, {visual.tokens} tokens, keep {keep}: {1e3 * fmean(own):.1f} ms, {ratio(seconds['1.0'], own)}"
-                )
+                against = ratio(seconds["1.0"], own)
+                print(f"{name}, {visual.tokens} tokens, keep {keep}: {1e3 * fmean(own):.1f} ms, {against}", flush=True)
 
 
 if __name__ == "__main__":
