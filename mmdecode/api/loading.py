@@ -59,8 +59,8 @@ def pick_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.d
 class Unified(VLM, Painter):
     """A model that both answers and draws."""
 
-    def __init__(self, generator: Generator, fast: FastOptions | None = None) -> None:
-        VLM.__init__(self, generator.model, generator.processor, fast)
+    def __init__(self, generator: Generator, **fast: Any) -> None:
+        VLM.__init__(self, generator.model, generator.processor, **fast)
         Painter.__init__(self, generator)
 
 
@@ -177,15 +177,15 @@ def wrap(
     quick = FastOptions(fast, encoder_precision, decoder_precision)
     if isinstance(model, Generator | VisionAdapter):
         require(processor is None, "An adapter has its processor already. Give only the adapter.")
-        return _painter(model, quick) if isinstance(model, Generator) else VLM(model, fast=quick)
+        return _painter(model, quick) if isinstance(model, Generator) else VLM(model, **asdict(quick))
     config = getattr(unwrap(model), "config", None)
     kind = getattr(config, "model_type", type(model).__name__)
     obstacle = refusal(type(unwrap(model)), config)
     _check_use(kind, obstacle, kind in PRETRAINED, None)
     if kind not in PRETRAINED:
-        return VLM(model, processor, quick)
+        return VLM(model, processor, **asdict(quick))
     generator = pretrained(kind)(unwrap(model), processor)
-    return _painter(generator, quick) if obstacle else Unified(generator, quick)
+    return _painter(generator, quick) if obstacle else Unified(generator, **asdict(quick))
 
 
 def _painter(generator: Generator, quick: FastOptions) -> Painter:

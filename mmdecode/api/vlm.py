@@ -40,14 +40,22 @@ class VLM:
     - transformers' generation options, such as `max_new_tokens`, `top_p`, `num_beams` and `stop_strings`.
     """
 
-    def __init__(self, model: Any, processor: Any = None, fast: FastOptions | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        processor: Any = None,
+        *,
+        fast: bool = False,
+        encoder_precision: str | None = None,
+        decoder_precision: str | None = None,
+    ) -> None:
         adapter = adapt(model, processor)
         self._given = model if isinstance(model, VisionAdapter) else None
         self.model = model if self._given is None else adapter.model
         self.processor = adapter.processor
-        self.fast_options = FastOptions() if fast is None else fast
+        self.fast_options = FastOptions(fast, encoder_precision, decoder_precision)
         self._chosen: dict[tuple[Any, ...], Approximation] = {}  # by where and how the weights are held
-        if fast:
+        if self.fast_options:
             logging.getLogger(__name__).info("mmdecode runs this model as: %s", self.approximation)
 
     @property
