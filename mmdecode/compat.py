@@ -419,6 +419,12 @@ def rebound(function: Any, module: nn.Module, copied: nn.Module) -> Any:
     return function
 
 
+def has_fixed_forward(module: nn.Module) -> bool:
+    """Whether a twin of it would run a `forward` that knows nothing of the twin, such as a closure."""
+    forward = instance_forward(module)
+    return forward is not None and rebound(forward, module, module) is forward
+
+
 def _on_original(hook: Callable[..., Any], original: nn.Module, copied: nn.Module, *arguments: Any) -> Any:
     return hook(original, *arguments)
 
@@ -460,8 +466,8 @@ def own_parameters(module: nn.Module) -> list[nn.Parameter]:
 
 
 def edits_of(tensor: Tensor) -> int:
-    """How often it was changed in place, other than through `.data`. A tensor made in inference mode keeps no count."""
-    return 0 if tensor.is_inference() else tensor._version
+    """How often it was changed in place, other than through `.data`."""
+    return tensor._version
 
 
 def onednn_int8_linear(weight: Tensor, scales: Tensor) -> Callable[[Tensor], Tensor]:

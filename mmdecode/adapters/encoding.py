@@ -3,7 +3,8 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -15,13 +16,14 @@ from mmdecode.core.model import OwnForward
 from mmdecode.core.prompt import Visual
 from mmdecode.runner.encoder.importance import importance_of
 from mmdecode.runner.encoder.merging import Merger
-from mmdecode.runner.encoder.twin import Parts, approximate
+from mmdecode.runner.encoder.twin import Parts, approximating
 from mmdecode.runner.kernels.operators import FastOperators
 from mmdecode.runner.reroute import attentions_of
 
 _CLASS_TOKENS = ("class_embedding", "cls_token")
 _CONNECTORS = ("connector", "multi_modal_projector", "aligner")
 _NO_TRANSFORMER = "its encoder is not a plain stack of transformer layers"
+_WRAPPED = "a forward in its encoder was replaced by a function that is tied to the original module"
 
 
 class HasEncoder(OwnForward):
@@ -74,7 +76,11 @@ class HasEncoder(OwnForward):
     @property
     def encoder_obstacle(self) -> str | None:
         """Why the encoder's layers cannot be run on cheaper arithmetic, if they cannot."""
-        return None if any(isinstance(own, nn.ModuleList) for own in self.encoder.modules()) else _NO_TRANSFORMER
+        if not any(isinstance(own, nn.ModuleList) for own in self.encoder.modules()):
+            return _NO_TRANSFORMER
+        blocks = self._blocks
+        wrapped = [own for own in (self.model.base_model, *self.encoder.modules()) if compat.has_fixed_forward(own)]
+        return _WRAPPED if any(blocks in own.modules() for own in wrapped) else None
 
     @property
     def merging_obstacle(self) -> str | None:
@@ -82,7 +88,9 @@ class HasEncoder(OwnForward):
         if reason := self.encoder_obstacle:
             return reason
         attentions = [attentions_of(block) for block in self._blocks]
-        return None if all(len(own) == 1 and hasattr(own[0], "config") for own in attentions) else _NO_TRANSFORMER
+        if not all(len(own) == 1 and hasattr(own[0], "config") for own in attentions):
+            return _NO_TRANSFORMER
+        return _WRAPPED if any(map(compat.has_fixed_forward, chain(self._blocks, *attentions))) else None
 
     @property
     def known_encoder(self) -> str | None:
@@ -95,13 +103,14 @@ class HasEncoder(OwnForward):
         """For the length of one pass, an adapter whose encoder runs as approximately as was asked, and its merger."""
         kernel = self.approximation.encoder_kernel
         keep = self.approximation.patch_keep if visual.patch_keep is None else visual.patch_keep
-        twin, operators, merger = self, FastOperators(), None
-        if kernel or keep < 1:
-            self._install_capturing_hooks()
-            twin, blocks, read = copy.copy(self), [*self._blocks], self.feature_layers
-            merger = Merger(keep, max(0, *read) + 1, self.has_cls, importance_of(blocks)) if keep < 1 else None
-            connectors = [own for name, own in self.model.base_model.named_children() if name in _CONNECTORS]
-            parts = Parts(blocks, [self.encoder, *connectors], {*read, *watched})
-            twin.model, operators = approximate(self.model, parts, kernel, merger)
-        with operators, compat.own_pass(), merger or nullcontext():
+        if not kernel and keep == 1:
+            with FastOperators(), compat.own_pass():
+                yield self, None
+            return
+        self._install_capturing_hooks()
+        twin, blocks, read = copy.copy(self), [*self._blocks], self.feature_layers
+        merger = Merger(keep, max(0, *read) + 1, self.has_cls, importance_of(blocks)) if keep < 1 else None
+        connectors = [own for name, own in self.model.base_model.named_children() if name in _CONNECTORS]
+        parts = Parts(blocks, [self.encoder, *connectors], {*read, *watched})
+        with approximating(self.model, parts, kernel, merger) as twin.model, compat.own_pass():
             yield twin, merger

@@ -143,7 +143,8 @@ class Inspectable(HasEncoder):
                 twin._blocks[index].register_forward_pre_hook(watcher.enter)
                 twin._blocks[index].register_forward_hook(partial(watcher.leave, index), prepend=True)
             features = twin.encode(visual)
-        if memory is not None and rewrite is None:
+        # Rounding would make an approximate pass that is watched differ from one that is not.
+        if memory is not None and rewrite is None and encoding is self:
             memory.put(("features", visual.key), features)
         glimpses = {layer: watcher.glimpse(layer % len(blocks)) for layer in layers}
         return Inspection(features, glimpses, self.patch_tokens(visual, len(features.embeds)))

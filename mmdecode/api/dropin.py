@@ -53,6 +53,7 @@ def generate(
     """
     with _ending(streamer):
         call = _Call(resolve(methods), seed, streamer, runtime, compile)
+        require(processor is None or not isinstance(model, VLM), "A wrapped model has its processor already.")
         adapter = model.adapter if isinstance(model, VLM) else adapt(model, processor)
         options.pop(_LABELS, None)
         refuse(options)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from mmdecode import compat
 from mmdecode.adapters import adapt
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.answer import Answer, Stream
@@ -16,7 +17,7 @@ from mmdecode.api.fast import FastOptions
 from mmdecode.api.inputs import InputProcessor, check_max_side
 from mmdecode.api.messages import Images, Question, conversation
 from mmdecode.api.specs import Methods
-from mmdecode.core.approximation import Approximation
+from mmdecode.core.approximation import EXACT, Approximation
 from mmdecode.core.noise import Seed, row_seeds
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
@@ -54,7 +55,7 @@ class VLM:
         self.model = model if self._given is None else adapter.model
         self.processor = adapter.processor
         self.fast_options = FastOptions(fast, encoder_precision, decoder_precision)
-        self._chosen: dict[tuple[Any, ...], Approximation] = {}  # by where and how the weights are held
+        self._choice: tuple[object, Approximation] = (None, EXACT)  # and the build of the model that it was made for
         if self.fast_options:
             logging.getLogger(__name__).info("mmdecode runs this model as: %s", self.approximation)
 
@@ -62,12 +63,14 @@ class VLM:
     def adapter(self) -> VisionAdapter:
         """The one that was wrapped, or else a new one for the model as it is now."""
         adapter = self._given or adapt(self.model, self.processor)
-        if not self.fast_options:
+        if self.fast_options == FastOptions():
             return adapter
-        place = (adapter.device, adapter.model.dtype)
-        if place not in self._chosen:
-            self._chosen[place] = self.fast_options.choose(adapter)
-        return adapter.approximated(self._chosen[place])
+        parts = [(type(module), compat.user_hooks(module)) for module in self.model.modules()]
+        build, (chosen_for, chosen) = (adapter.device, self.model.dtype, parts), self._choice
+        if build != chosen_for:
+            chosen = self.fast_options.choose(adapter)
+            self._choice = build, chosen
+        return adapter.approximated(chosen)
 
     @property
     def approximation(self) -> Approximation:

@@ -17,6 +17,7 @@ from mmdecode.checking.device import arithmetic
 from mmdecode.checking.drawing import Drawing
 from mmdecode.checking.measure import Contender, race
 from mmdecode.checking.report import Report
+from mmdecode.core.approximation import EXACT
 from mmdecode.core.method import Method
 from mmdecode.core.results import Stats
 from mmdecode.defaults import DEFAULT_MODEL
@@ -53,6 +54,8 @@ def check(
     require(not loaded or (device is None and dtype is None), "A loaded model has its device and dtype already.")
     picture, chosen = _shapes() if image is None else open_image(image), specs.resolve(methods)
     subject: Any = model if isinstance(model, VLM | Painter) else load(model, device=device, dtype=dtype)
+    is_exact = not isinstance(subject, VLM) or subject.approximation == EXACT
+    require(is_exact, "check compares a model with stock generate, so wrap it without fast and the precisions.")
     require(isinstance(subject, VLM) or not (chosen or all_methods or image), "That option needs a model that answers.")
     report, steps = Report(), list[Step]()
     if isinstance(subject, VLM):

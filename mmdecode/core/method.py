@@ -48,6 +48,7 @@ class Method(MethodBase):
     runs_on: ClassVar[tuple[str, ...]] = ("text",)  # values of `Adapter.makes`
     needs: ClassVar[frozenset[Feature]] = frozenset()  # of the runner, besides what its base classes need
     rereads: ClassVar[bool] = False  # whether it uses an image again unchanged, so that its work is worth keeping
+    prepares_first: ClassVar[bool] = False  # whether its `prepare` comes before the others', wherever it is listed
 
     @property
     def beam_width(self) -> int | None:

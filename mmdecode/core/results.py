@@ -51,7 +51,7 @@ class Stats:
     counts: dict[str, int] = field(default_factory=dict)  # methods' own tallies
     cached_tokens: int = 0  # of the prompt, taken from the prefix cache
     preemptions: int = 0  # how often its keys and values were dropped for lack of room, and computed again
-    approximation: str = "exact"  # what `fast` or a precision has changed
+    approximation: str = "exact"  # what `fast`, a precision or `PatchMerge` has changed
 
     def count(self, name: str, amount: int = 1) -> None:
         """Add to one of the tallies."""

@@ -20,6 +20,8 @@ class PatchMerge(Method):
 
     keep: float = 0.6
 
+    prepares_first = True  # so that no side request encodes the image without it
+
     def __post_init__(self) -> None:
         require(self.keep is not None, "PatchMerge needs a keep, above 0 and at most 1.")
         check_share(self, "keep")
@@ -31,5 +33,6 @@ class PatchMerge(Method):
 
     def prepare(self, row: RequestState) -> Prompt:
         require(sum(isinstance(m, PatchMerge) for m in row.engine.methods) < 2, "PatchMerge is given twice. Use one.")
+        row.stats.approximation = str(replace(row.engine.adapter.approximation, patch_keep=self.keep))
         images = tuple(replace(visual, patch_keep=float(self.keep)) for visual in row.prompt.images)
         return replace(row.prompt, images=images)

@@ -31,7 +31,7 @@ def check_length(adapter: Adapter, prompt: Prompt) -> None:
 def prepare(group: SequenceGroup, executor: Executor) -> WithSideRequests[None]:
     """Let the methods rewrite the prompt and the guides add their branches, then encode them all."""
     row, methods = group.row, group.methods
-    for method in methods.methods:
+    for method in sorted(methods.methods, key=lambda method: not method.prepares_first):
         row.prompt = yield from result_of(method.prepare(row))
     check_length(executor.adapter, row.prompt)
 

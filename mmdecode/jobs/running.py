@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from mmdecode.errors import require, shorten
-from mmdecode.jobs.manifest import DECISIVE, describe
+from mmdecode.jobs.manifest import DECISIVE, Manifest, describe
 from mmdecode.jobs.output import Journal, Output, parts_folder
 from mmdecode.jobs.plan import Inputs, Plan, chunks
 from mmdecode.jobs.settings import PathLike, Settings
@@ -208,6 +208,8 @@ class _Run:
         for own in self.sets if team.rank else ():
             folder = parts_folder(own.path)
             require(folder.is_dir(), f"Every machine must see the output's folder, {own.path.parent}.")
+            if vlm.fast_options:  # each process chooses for its own machine
+                Manifest(own.path).check("model", identify(vlm, settings), ["approximation"])
             part = folder / f"{team.rank}-{os.getpid()}-{time.time_ns()}.jsonl"
             own.journal = self.stack.enter_context(closing(Journal(part, self.plan)))
         if vlm.fast_options and settings.progress and not team.rank:

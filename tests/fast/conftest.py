@@ -26,3 +26,8 @@ def threads(count):
 def error(ours, expected):
     """Relative to the whole."""
     return float((ours.float() - expected.float()).norm() / expected.float().norm())
+
+
+def wrap_forward(module):
+    usual = module.forward
+    module.forward = lambda *given, **options: usual(*given, **options)

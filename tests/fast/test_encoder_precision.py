@@ -6,15 +6,18 @@ import json
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import mmdecode as mm
 from mmdecode.adapters import adapt
 from mmdecode.core.approximation import Approximation
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.errors import UnsupportedError
 from mmdecode.runner.encoder import probe
 from mmdecode.runner.encoder.arithmetic import ARITHMETICS
 from mmdecode.runner.kernels import chains, flash
 from mmdecode.utils.files import cache_folder
-from tests.fast.conftest import error, threads
+from tests.fast.conftest import error, threads, wrap_forward
 from tests.support import tiny
 
 CPU = torch.device("cpu")
@@ -92,6 +95,41 @@ def test_a_change_to_the_encoder_is_honoured(change, kernel):
     CHANGES[change](adapt(model, processor)._blocks[1])
     exact = features(model, processor)
     assert error(features(model, processor, kernel), exact) < 0.06 < 0.15 < error(before, exact)
+
+
+def test_pruning_is_honoured_each_time():
+    model, processor = tiny.build("llava")
+    for amount in (0.1, 0.9):
+        prune.l1_unstructured(adapt(model, processor)._blocks[1].mlp.fc1, "weight", amount)
+        assert error(features(model, processor, "native"), features(model, processor)) < 0.06
+
+
+@torch.inference_mode()
+def test_one_edited_weight_is_noticed_in_a_model_made_in_inference_mode():
+    model, processor = tiny.build("llava")
+    before = features(model, processor, "native")
+    adapt(model, processor)._blocks[1].mlp.fc2.weight[0, 20] += 30
+    assert error(features(model, processor, "native"), before) > 0.1
+
+
+def test_an_encoder_that_would_run_its_own_layers_is_refused():
+    model, processor = tiny.build("llava")
+    wrap_forward(model.model.vision_tower)
+    assert mm.wrap(model, processor, fast=True).approximation.encoder_precision is None
+    with pytest.raises(UnsupportedError, match="tied to the original"):
+        mm.wrap(model, processor, encoder_precision="int8")
+    with pytest.raises(UnsupportedError, match="own layers ran"):
+        features(model, processor, "native")
+
+
+def test_a_dropper_leaves_no_other_features_behind():
+    model, processor = tiny.build("llava")
+    model.set_attn_implementation("eager")
+    vlm, memory = mm.wrap(model, processor, encoder_precision="int8"), EncoderCache()
+    vlm.ask(*tiny.QUESTIONS[0], methods="visionzip", memory=memory, max_new_tokens=1)
+    (visual,) = vlm.prompt(*tiny.QUESTIONS[0]).images
+    with torch.no_grad():
+        assert torch.equal(vlm.adapter.features(visual, memory).embeds, vlm.adapter.features(visual).embeds)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

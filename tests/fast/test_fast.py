@@ -42,8 +42,12 @@ def test_the_decoder_stays_exact_where_a_copy_would_not_fit(monkeypatch):
     assert mm.wrap(*tiny.build("llava"), fast=True).approximation.decoder_precision is None
 
 
-def test_it_chooses_again_when_the_model_is_converted():
+def test_it_chooses_again_when_the_model_is_changed():
     vlm = mm.wrap(*tiny.build("llava"), decoder_precision="auto")
+    assert vlm.approximation.decoder_precision == "int8"
+    assert mm.wrap(vlm.adapter, decoder_precision="exact").approximation == EXACT
+    with vlm.model.get_decoder().layers[0].register_forward_hook(lambda *_: None):
+        assert vlm.ask(*tiny.QUESTIONS[0], max_new_tokens=1).stats.runtime == "portable"
     assert vlm.approximation.decoder_precision == "int8"
     vlm.model.bfloat16()
     assert vlm.approximation == EXACT
@@ -70,6 +74,11 @@ def test_bad_options_are_refused_before_loading():
         mm.load("/no/such/model", encoder_precision="int4")
     with pytest.raises(UnsupportedError, match="for answering"):
         mm.load("/no/such/model", makes="image", fast=True)
+
+
+def test_check_is_for_exact_models():
+    with pytest.raises(mm.MMDecodeError, match="without fast"):
+        mm.check(mm.wrap(*tiny.shared("llava"), decoder_precision="int8"))
 
 
 def test_a_memory_serves_one_way_of_encoding():

@@ -17,7 +17,7 @@ from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.errors import UnsupportedError
 from mmdecode.runner.encoder import merging
 from mmdecode.runner.encoder.importance import Importance, importance_of
-from tests.fast.conftest import error
+from tests.fast.conftest import error, wrap_forward
 from tests.support import tiny
 
 OPTIONS = {"max_new_tokens": 8, "seed": 0}
@@ -163,7 +163,9 @@ def test_looking_inside_the_encoder_leaves_the_features_as_they_are(family):
         assert getattr(seen.layers[-2], part).shape == getattr(whole.layers[-2], part).shape
 
 
-@pytest.mark.parametrize("other", ["vcd", "ritual", "damro", "visionzip", "mustdrop", "fastv", "divprune"])
+@pytest.mark.parametrize(
+    "other", ["vcd", "ritual", "damro", "visionzip", "mustdrop", "fastv", "divprune", "vdgd:length=3"]
+)
 def test_guides_and_droppers_work_after_it(family, other, monkeypatch):
     vlm, passes, usual = tiny.vlm(family), [], mm.VisionAdapter.encoding
 
@@ -174,6 +176,7 @@ def test_guides_and_droppers_work_after_it(family, other, monkeypatch):
     monkeypatch.setattr(mm.VisionAdapter, "encoding", noted)
     first = vlm.ask(*tiny.QUESTIONS[1], methods=[other, "patchmerge:keep=0.4"], **OPTIONS)
     assert set(passes) == {0.4}
+    assert first.stats.approximation == "patchmerge:keep=0.4"
     assert vlm.ask(*tiny.QUESTIONS[1], methods=["patchmerge:keep=0.4", other], **OPTIONS).tokens == first.tokens
 
 
@@ -212,6 +215,10 @@ def test_refusals():
         tiny.vlm("llava").ask(*tiny.QUESTIONS[0], methods="patchmerge+patchmerge:keep=0.3")
     with pytest.raises(UnsupportedError, match="convolutional"):
         tiny.vlm("fast_vlm").ask_many([], methods="patchmerge")
+    vlm = mm.wrap(*tiny.build("llava"))
+    wrap_forward(vlm.adapter._blocks[1])
+    with pytest.raises(UnsupportedError, match="tied to the original"):
+        vlm.ask_many([], methods="patchmerge")
 
 
 @pytest.mark.gpu

@@ -107,7 +107,8 @@ def _of_block(
 def _is_as_built(module: nn.Module) -> bool:
     """Whether it runs its class's code, on weights that are ordinary and at hand."""
     is_ordinary = all(type(weight) is nn.Parameter for weight in compat.own_parameters(module))
-    return is_ordinary and not changes.patched_instance(module) and not compat.execution_hook(module)
+    is_derived = isinstance(vars(module).get("weight"), Tensor)  # by a hook, as pruning does it
+    return is_ordinary and not is_derived and not changes.patched_instance(module) and not compat.execution_hook(module)
 
 
 def _fused(parts: dict[str, Any]) -> Iterator[tuple[str, Linear]]:

@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import torch
+from filelock import FileLock
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -44,14 +46,26 @@ def _seconds(float_kernel: str) -> dict[str, float]:
     """For each kernel that works. They are kept on disk, so that a seed keeps its tokens from one run to the next."""
     machine = (platform.machine(), compat.cpu_features(), torch.__version__, float_kernel, sorted(ARITHMETICS))
     name = f"arithmetic-1-{digest(machine).hex()[:16]}.json"
-    with suppress(OSError, RuntimeError, ValueError, TypeError, LookupError):
-        stored = json.loads((cache_folder() / name).read_bytes())
+    with suppress(OSError, RuntimeError):  # the second if there is no home folder
+        path = cache_folder() / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Workers that start together must neither disturb each other's timings nor choose differently.
+        with FileLock(path.with_suffix(".lock")):
+            return _stored(path) or _measured_into(path)
+    return _measure()
+
+
+def _stored(path: Path) -> dict[str, float] | None:
+    with suppress(OSError, ValueError, TypeError, LookupError):
+        stored = json.loads(path.read_bytes())
         return {kernel: float(stored[kernel]) for kernel in {_FLOAT32, *stored}}
+    return None
+
+
+def _measured_into(path: Path) -> dict[str, float]:
     seconds = _measure()
-    with suppress(OSError, RuntimeError):
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        with atomic_write(cache_folder() / name) as scratch:
-            scratch.write_text(json.dumps(seconds))
+    with atomic_write(path) as scratch:
+        scratch.write_text(json.dumps(seconds))
     return seconds
 
 

@@ -1,11 +1,13 @@
 """Putting the cheaper arithmetic and the merging together, for one pass of an encoder."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from torch import nn
 
 from mmdecode import compat
+from mmdecode.errors import UnsupportedError
 from mmdecode.runner.encoder.arithmetic import ARITHMETICS
 from mmdecode.runner.encoder.lowering import stand_ins
 from mmdecode.runner.encoder.merging import Merger
@@ -21,10 +23,9 @@ class Parts(NamedTuple):
     read: Collection[int]  # the layers whose outputs are used
 
 
-def approximate(
-    model: nn.Module, parts: Parts, kernel: str | None, merger: Merger | None
-) -> tuple[nn.Module, FastOperators]:
-    """A twin of the model, and the context to run it in."""
+@contextmanager
+def approximating(model: nn.Module, parts: Parts, kernel: str | None, merger: Merger | None) -> Iterator[nn.Module]:
+    """A twin of the model, whose encoder must be run inside this context."""
     blocks, arithmetic = parts.blocks, ARITHMETICS[kernel] if kernel else None
     replacements = stand_ins(blocks, parts.around, arithmetic) if arithmetic else {}
     if merger:
@@ -33,4 +34,14 @@ def approximate(
         whole = {*parts.read, len(blocks) - 1, *hooked, *(index - 1 for index in hooked)}
         for index, block in enumerate(blocks):
             replacements[block] = merger.layer(substitute(block, replacements), index, index in whole)
-    return substitute(model, replacements), arithmetic.operators() if arithmetic else FastOperators()
+
+    first = replacements[blocks[0]] = compat.twin(substitute(blocks[0], replacements))
+    calls: list[None] = []
+    first.register_forward_pre_hook(lambda *_: calls.append(None))
+    with arithmetic.operators() if arithmetic else FastOperators(), merger or nullcontext():
+        yield substitute(model, replacements)
+    if not calls:
+        raise UnsupportedError(
+            "The encoder was to run approximately, but the model's own layers ran. An adapter must look its modules "
+            "up in `self.model` each time, and a replaced forward must be a method of its module."
+        )

@@ -28,6 +28,11 @@ def _content(weight: Tensor) -> int:
     return hash((rows @ _mixer(rows.shape[1]).to(rows)).float().cpu().numpy().tobytes())
 
 
+def _can_be_sampled(weight: Tensor) -> bool:
+    """One that was made in inference mode keeps no count of its edits."""
+    return weight.is_cpu and weight.ndim > 0 and weight.is_contiguous() and not weight.is_inference()
+
+
 def _fingerprint(module: nn.Module, sampled: bool) -> list[Any]:
     """All that a packed copy depends on. Edits through `.data`, such as merging a LoRA, leave no other trace.
 
@@ -37,11 +42,7 @@ def _fingerprint(module: nn.Module, sampled: bool) -> list[Any]:
     weights = [weight for part in parts for weight in compat.own_parameters(part)]
     prints: list[Any] = [(id(weight), weight.data_ptr()) for weight in weights]
     prints += [value for part in parts for value in vars(part).values() if type(value) in (int, float)]
-    if (
-        sampled
-        and best_kernel() == "native"
-        and all(own.is_cpu and own.ndim and own.is_contiguous() for own in weights)
-    ):
+    if sampled and best_kernel() == "native" and all(map(_can_be_sampled, weights)):
         return [*prints, *map(compat.edits_of, weights), native.sampled_checksum(weights)]
     return [*prints, *map(_content, weights)]
 
