@@ -48,6 +48,7 @@ def first_tokens(exact: VLM, tiled: bool) -> Contenders:
         "encoder alone": ours(rewrapped(exact, encoder_precision="auto")),
         "fast without merging": ours(fast, "patchmerge:keep=1"),
         "fast": ours(fast),
+        "fast, patchmerge": ours(fast, "patchmerge"),
     }
 
 

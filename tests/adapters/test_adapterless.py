@@ -279,7 +279,7 @@ class Blanked(mm.Guide):
 
 @pytest.mark.parametrize(
     "method",
-    ["fastv", "divprune", "visionzip", "mustdrop", "tiledrop", "opera", "damro", "revisit", Blanked()],
+    ["fastv", "divprune", "visionzip", "mustdrop", "tiledrop", "patchmerge", "opera", "damro", "revisit", Blanked()],
     ids=lambda method: getattr(method, "name", method),
 )
 def test_what_needs_an_adapter_is_refused_by_name(method):

@@ -25,10 +25,14 @@ def test_every_family_passes(name):
     assert report.ok and len(report.findings) >= 6, report
 
 
-@pytest.mark.parametrize("name", ["granite4_vision", "fast_vlm"])
-def test_every_method_runs_on_the_least_usual_families(name):
+@pytest.mark.parametrize(
+    ("name", "refused"),
+    [("granite4_vision", ["tiledrop"]), ("fast_vlm", ["patchmerge", "tiledrop"])],
+    ids=["granite4_vision", "fast_vlm"],
+)
+def test_every_method_runs_on_the_least_usual_families(name, refused):
     report = mm.check(tiny.vlm(name), tiny.picture(0), all_methods=True, max_new_tokens=2, speed=False)
-    assert [finding.name for finding in report.findings if finding.result != "ok"] == ["tiledrop"], report
+    assert [finding.name for finding in report.findings if finding.result != "ok"] == refused, report
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -1,7 +1,7 @@
 """Every adapter against stock, quickly enough to be run on each supported release of transformers and torch."""
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import pytest
@@ -120,3 +120,15 @@ def test_a_gemma_whose_window_is_narrower_than_an_image():
     """Releases differ on what its tokens see."""
     case = Case("gemma3", *tiny.shared("gemma3"))
     assert_equal_outputs(mm.generate(case.model, **case.batch, **LOGITS), case.stock)
+
+
+@torch.no_grad()
+def test_the_approximate_encoder_comes_close(case):
+    exact = case.vlm.adapter
+    if exact.encoder_obstacle:
+        pytest.skip(exact.encoder_obstacle)
+    (visual,) = case.vlm.prompt(*tiny.QUESTIONS[1]).images
+    expected = exact.features(visual).embeds
+    for options, keep, most in (({"encoder_precision": "int8"}, None, 0.06), ({}, 0.6, 1.0)):
+        ours = mm.wrap(exact, **options).adapter.features(replace(visual, patch_keep=keep)).embeds
+        assert 1e-4 < (ours - expected).norm() / expected.norm() < most
