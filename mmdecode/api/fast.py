@@ -15,7 +15,7 @@ from mmdecode.runner.selection import int8_decoder_obstacle
 from mmdecode.runner.stack import home
 
 _AUTO, _EXACT, _FLOAT32 = "auto", "exact", "float32"
-_PATCH_KEEPS = {"SmolVLM-256M-Instruct": 0.8, "SmolVLM-500M-Instruct": 0.55}  # see docs/benchmarks/fast.md
+_PATCH_KEEPS = {"SmolVLM-256M-Instruct": 0.8, "SmolVLM-500M-Instruct": 0.65}  # see docs/benchmarks/fast.md
 _PRECISIONS = {
     "encoder_precision": (_AUTO, "int8", "bfloat16", _FLOAT32, _EXACT),
     "decoder_precision": (_AUTO, "int8", _FLOAT32, _EXACT),

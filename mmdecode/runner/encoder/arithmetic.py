@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from mmdecode import compat
 from mmdecode.runner.kernels import flash
 from mmdecode.runner.kernels.chains import Chain
 from mmdecode.runner.kernels.linears import Linear, best_kernel, joined_bias
-from mmdecode.runner.kernels.native import Format, Matrix
+from mmdecode.runner.kernels.native import Format, Matrix, scratch
 from mmdecode.runner.kernels.operators import FastOperators, with_attention
 
 
@@ -54,7 +55,17 @@ class NativeInt8(Arithmetic):
         return _PatchEmbedding(module) if type(module) is nn.Conv2d and _cuts_patches(module) else None
 
     def operators(self) -> FastOperators:
+        _reuse_freed_memory()
         return with_attention(_int8_attention)
+
+
+@cache
+def _reuse_freed_memory() -> None:
+    """glibc returns freed memory to the system, unless it has seen a larger block freed, as in any float32 pass.
+
+    Without that, faulting the layers' states in again takes a twentieth of a request. The block is never touched.
+    """
+    scratch(31 * 2**20)
 
 
 def _cuts_patches(module: nn.Conv2d) -> bool:

@@ -4,6 +4,7 @@ Each is a twin of its module with another `forward`, so the user's hooks still r
 of a module, such as a LoRA layer, runs as it is, around the stand-ins for the plain layers inside it.
 """
 
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -118,11 +119,34 @@ def _fused(parts: dict[str, Any]) -> Iterator[tuple[str, Linear]]:
         return
     if norm := _norm(parts[layout.attention_norm]):
         yield layout.attention_norm, _unchanged
-        yield from ((name, Chain([parts[name]], norm)) for name in layout.projections)
+        modules = [parts[name] for name in layout.projections]
+        together = _Projections(Chain(modules, norm), [module.out_features for module in modules])
+        yield from ((name, partial(together, index)) for index, name in enumerate(layout.projections))
     mode = _MODES.get((len(layout.first), type(parts.get(layout.activation)).__name__))
     if mode and (norm := _norm(parts[layout.mlp_norm])):
         yield layout.mlp_norm, _unchanged
         yield "mlp", Chain([parts[name] for name in layout.first], norm, mode, parts[layout.second])
+
+
+class _Projections(threading.local):
+    """Queries, keys and values from one product, so that their input is normed and rounded once.
+
+    A known attention asks for each of them once, one straight after the other.
+    """
+
+    def __init__(self, chain: Chain, widths: Sequence[int]) -> None:
+        self.chain = chain
+        self.widths = widths
+        self.source: Tensor | None = None
+        self.waiting: dict[int, Tensor] = {}
+
+    def __call__(self, index: int, hidden: Tensor) -> Tensor:
+        if hidden is not self.source or index not in self.waiting:
+            self.source, self.waiting = hidden, dict(enumerate(self.chain(hidden).split(self.widths, -1)))
+        output = self.waiting.pop(index)
+        if not self.waiting:
+            self.source = None
+        return output
 
 
 def _norm(module: Any) -> Norm | None:
