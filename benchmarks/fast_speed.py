@@ -14,6 +14,7 @@ from typing import Any
 
 import mmdecode as mm
 from benchmarks.captions import PROMPT, SIDE, TOKENS, Run, prepare, timed
+from benchmarks.lower_resolution import LowerResolution
 from benchmarks.timing import interleave, machine, ratio
 from mmdecode.api.messages import conversation
 from mmdecode.api.vlm import VLM
@@ -41,6 +42,7 @@ def first_tokens(exact: VLM, tiled: bool) -> Contenders:
 
     if tiled:
         return {"stock": stock, "fast": ours(fast), "fast, tiledrop": ours(fast, "tiledrop")}
+    smaller = mm.wrap(LowerResolution(exact.model, exact.processor), fast=True)
     return {
         "stock": stock,
         "exact": ours(exact),
@@ -48,7 +50,9 @@ def first_tokens(exact: VLM, tiled: bool) -> Contenders:
         "encoder alone": ours(rewrapped(exact, encoder_precision="auto")),
         "fast without merging": ours(fast, "patchmerge:keep=1"),
         "fast": ours(fast),
-        "fast, patchmerge": ours(fast, "patchmerge"),
+        "fast, keep 0.65": ours(fast, "patchmerge:keep=0.65"),
+        "fast, keep 0.55": ours(fast, "patchmerge:keep=0.55"),
+        "fast, 416 pixels": ours(smaller, "patchmerge:keep=1"),
     }
 
 
