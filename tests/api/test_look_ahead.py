@@ -84,7 +84,15 @@ def test_the_items_are_read_on_the_callers_thread():
         assert {(entry.item, entry.result()) for entry in prepared} == {(threading.current_thread(), THREAD_NAME)}
 
 
-def test_ctrl_c_finishes_the_item_in_hand_and_drops_the_rest(monkeypatch):
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs deaf to Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_finishes_the_item_in_hand_and_drops_the_rest(interruptible, monkeypatch):
     is_queued, is_stopping, finished = threading.Event(), threading.Event(), []
     join = threading.Thread.join
 

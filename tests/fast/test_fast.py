@@ -1,6 +1,8 @@
 """`fast` and the precisions as users give them: to `mm.wrap`, `mm.load`, the commands and runs."""
 
+import gc
 import json
+import weakref
 
 import pytest
 import torch
@@ -74,6 +76,16 @@ def test_bad_options_are_refused_before_loading():
         mm.load("/no/such/model", encoder_precision="int4")
     with pytest.raises(UnsupportedError, match="for answering"):
         mm.load("/no/such/model", makes="image", fast=True)
+
+
+def test_the_rounded_copies_die_with_the_model():
+    vlm = mm.wrap(*tiny.build("llava"), fast=True, encoder_precision="int8")
+    vlm.ask(*tiny.QUESTIONS[0], methods="patchmerge", max_new_tokens=2)
+    rounded = [weakref.ref(module) for module in vlm.model.modules() if module in packing._packs]
+    del vlm
+    gc.collect()
+    assert len(rounded) > 7
+    assert not any(module() for module in rounded)
 
 
 def test_check_is_for_exact_models():

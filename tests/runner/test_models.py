@@ -113,7 +113,7 @@ def test_weights_are_packed_once_and_again_after_any_change(tiny_folder):
     model = AutoModelForImageTextToText.from_pretrained(tiny_folder)
     processor, layers = tiny.shared("llava")[1], model.model.language_model.layers
     outputs = [run(model, processor, "tuned")]
-    packs = [packing._packs[layer][1] for layer in layers]
+    packs = [packing._packs[layer]["exact"][1] for layer in layers]
     edits = [
         lambda: layers[0].mlp.up_proj.weight.data[5, 7].add_(40),  # one value, with no version bump
         lambda: layers[0].self_attn.o_proj.weight.data.copy_(layers[0].self_attn.o_proj.weight.data.flip(0)),
@@ -124,7 +124,7 @@ def test_weights_are_packed_once_and_again_after_any_change(tiny_folder):
         edit()
         outputs.append(run(model, processor, "tuned"))
         assert outputs[-1] != outputs[-2]
-    assert [packing._packs[layer][1] is pack for layer, pack in zip(layers, packs, strict=True)] == [
+    assert [packing._packs[layer]["exact"][1] is pack for layer, pack in zip(layers, packs, strict=True)] == [
         False,
         True,
         True,
@@ -135,7 +135,7 @@ def test_weights_are_packed_once_and_again_after_any_change(tiny_folder):
 def test_packed_weights_die_with_the_model():
     model, processor = tiny.build("llava")
     run(model, processor, "tuned", methods="ngram")
-    pack = weakref.ref(packing._packs[model.model.language_model.layers[0]][1])
+    pack = weakref.ref(packing._packs[model.model.language_model.layers[0]]["exact"][1])
     del model
     gc.collect()
     assert pack() is None
