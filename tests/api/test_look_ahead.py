@@ -86,8 +86,13 @@ def test_the_items_are_read_on_the_callers_thread():
 
 @pytest.fixture
 def interruptible():
-    """A shell starts its background jobs deaf to Ctrl-C."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    """Only the first Ctrl-C interrupts, even in a background job, which a shell starts deaf to it."""
+
+    def interrupt(*_):
+        signal.signal(signal.SIGINT, lambda *_: None)
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, interrupt)
     yield
     signal.signal(signal.SIGINT, before)
 
@@ -106,8 +111,12 @@ def test_ctrl_c_finishes_the_item_in_hand_and_drops_the_rest(interruptible, monk
 
     def prepare(item):
         assert is_queued.wait(PATIENCE)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        assert is_stopping.wait(PATIENCE)
+        # Python sleeps through a signal that comes just as it begins to wait, so this is sent until it is heard.
+        for _ in range(int(PATIENCE) * 10):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            if is_stopping.wait(0.1):
+                break
+        assert is_stopping.is_set()
         finished.append(item)
 
     monkeypatch.setattr(threading.Thread, "join", joining)
