@@ -166,7 +166,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("settings", nargs="+", help="the first is the control")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--half", choices=["reporting", "tuning"], default="reporting")
+    parser.add_argument("--half", choices=["reporting", "tuning", "all"], default="reporting")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--photos", type=int, default=105)
     parser.add_argument("--synonyms", type=Path, help="CHAIR's table, where it cannot be downloaded")

@@ -12,7 +12,7 @@ from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
-SPLITS = ("adversarial", "popular", "random")
+SURE = 0.9  # the score from which a detector's label counts as present
 _PAIRS = 3  # per photo and split
 
 
@@ -23,8 +23,8 @@ class Question(NamedTuple):
 
 def _published(coco: Path) -> dict[Path, list[Question]]:
     asked = defaultdict(list)
-    for split in SPLITS:
-        for line in map(json.loads, (coco / f"pope_{split}.jsonl").read_text().splitlines()):
+    for split in sorted(coco.glob("pope_*.jsonl")):
+        for line in map(json.loads, split.read_text().splitlines()):
             asked[coco / "images" / line["image"]].append(Question(line["text"], line["label"] == "yes"))
     return asked
 
@@ -33,16 +33,17 @@ def halves(coco: Path) -> dict[str, list[Path]]:
     """The photos that POPE asks about first are for reporting."""
     photos = sorted((coco / "images").glob("*.jpg"))
     reporting = list(_published(coco))[: len(photos) // 2]
-    return {"reporting": reporting, "tuning": [photo for photo in photos if photo not in reporting]}
+    return {"reporting": reporting, "tuning": [photo for photo in photos if photo not in reporting], "all": photos}
 
 
-def _objects(coco: Path) -> dict[Path, list[str]]:
+def _objects(coco: Path, least_score: float) -> dict[Path, list[str]]:
     """Per photo, the largest first."""
     instances = json.loads((coco / "instances.json").read_text())
     names = {category["id"]: category["name"] for category in instances["categories"]}
     found: dict[int, dict[str, None]] = defaultdict(dict)
     for annotation in sorted(instances["annotations"], key=lambda own: -own["area"]):
-        found[annotation["image_id"]][names[annotation["category_id"]]] = None
+        if annotation.get("score", 1) >= least_score:
+            found[annotation["image_id"]][names[annotation["category_id"]]] = None
     return {coco / "images" / image["file_name"]: list(found[image["id"]]) for image in instances["images"]}
 
 
@@ -50,8 +51,10 @@ def _about(name: str, present: bool) -> Question:
     return Question(f"Is there {'an' if name[0] in 'aeiou' else 'a'} {name} in the image?", present)
 
 
-def _built(own: list[str], common: Counter[str], together: Counter[tuple[str, ...]], seed: str) -> Iterator[Question]:
-    present, absent = own[:_PAIRS], sorted(set(common) - set(own))
+def _built(
+    own: list[str], possible: list[str], common: Counter[str], together: Counter[tuple[str, ...]], seed: str
+) -> Iterator[Question]:
+    present, absent = own[:_PAIRS], sorted(set(common) - set(possible))
     adversarial = sorted(absent, key=lambda name: -sum(together[name, other] for other in own))
     popular = sorted(absent, key=lambda name: -common[name])
     for ranked in (adversarial, popular, random.Random(seed).sample(absent, len(absent))):
@@ -61,8 +64,8 @@ def _built(own: list[str], common: Counter[str], together: Counter[tuple[str, ..
 
 
 def questions(coco: Path) -> dict[Path, list[Question]]:
-    objects = _objects(coco)
+    objects, possible = _objects(coco, SURE), _objects(coco, 0)
     common = Counter(name for own in objects.values() for name in own)
     together = Counter(pair for own in objects.values() for pair in permutations(own, 2))
-    built = {photo: list(_built(own, common, together, photo.name)) for photo, own in objects.items()}
+    built = {photo: list(_built(own, possible[photo], common, together, photo.name)) for photo, own in objects.items()}
     return {**built, **_published(coco)}

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any, Self
 
-import torch
 from torch import nn
 
 from mmdecode import compat
@@ -67,11 +66,6 @@ class HasEncoder(OwnForward):
         """transformers would add these to a twin and to the layers that it shares, and later to those again."""
         if hasattr(self.model.config, "vision_feature_layer"):
             compat.install_capturing_hooks(self.encoder)
-
-    @property
-    def encoder_dtype(self) -> torch.dtype:
-        dtypes: Iterator[torch.dtype] = (weight.dtype for weight in self.encoder.parameters())
-        return next(dtype for dtype in dtypes if dtype.is_floating_point)
 
     @property
     def encoder_obstacle(self) -> str | None:

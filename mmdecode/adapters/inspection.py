@@ -16,6 +16,7 @@ from mmdecode.adapters.features import Features
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.prompt import Visual
 from mmdecode.runner.encoder.merging import Merger
+from mmdecode.runner.kernels.operators import padding_of
 from mmdecode.runner.reroute import attentions_of, reroute
 
 Rewrite = Callable[[Tensor], Tensor]
@@ -65,11 +66,7 @@ class Watcher:
         self.calls: dict[int, list[Glimpse]] = {}
 
     def enter(self, layer: nn.Module, arguments: tuple[Any, ...]) -> None:
-        mask = arguments[1] if len(arguments) > 1 else None
-        if mask is not None:
-            mask = mask[:, 0, 0] if mask.ndim == 4 else mask
-            mask = mask == 0 if mask.is_floating_point() else mask.bool()
-        self.visible: Tensor | None = mask
+        self.padding = padding_of(arguments[1]) if len(arguments) > 1 else None
         self.parts: list[tuple[Tensor, Tensor]] = []  # one for each window, where the encoder attends in windows
 
     def note(self, query: Tensor, key: Tensor, scale: float) -> None:
@@ -79,14 +76,14 @@ class Watcher:
         self.note(query, key, scale)
         if self.merger:
             return self.merger.attend(query, key, value, scale)
-        mask = None if self.visible is None else self.visible[:, None, None]
+        mask = None if self.padding is None else ~self.padding[:, None, None]
         return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale).transpose(1, 2)
 
     def leave(self, index: int, layer: nn.Module, arguments: Any, output: Any) -> None:
         queries, keys = (torch.cat(parts, 2) for parts in zip(*self.parts, strict=True))
         if self.merger:
             queries, keys = self.merger.spread(queries), self.merger.spread(keys)
-        padding = torch.zeros_like(keys[:, 0, :, 0], dtype=torch.bool) if self.visible is None else ~self.visible
+        padding = torch.zeros_like(keys[:, 0, :, 0], dtype=torch.bool) if self.padding is None else self.padding
         states = self.patch_states(output).reshape(*padding.shape, -1)
         self.calls.setdefault(index, []).append(Glimpse(queries, keys, states, padding))
 

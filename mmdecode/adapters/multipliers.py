@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from mmdecode import compat
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.core.model import Runtime
 from mmdecode.core.prompt import EmbeddedPrompt, Prompt
-from mmdecode.runner.runtimes import choose_runtime
 from mmdecode.runner.stack import Stack
 
 
@@ -61,6 +59,5 @@ class MultiplierAdapter(VisionAdapter):
         inputs["inputs_embeds"] /= embedding_multiplier(self.decoder)  # the decoder multiplies them itself
         return inputs
 
-    def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
-        stack = Stack.of(self.decoder, scaled_head(self.generator))
-        return choose_runtime(stack, name, compile, self.approximation.decoder_precision)
+    def _stack(self) -> Stack:
+        return Stack.of(self.decoder, scaled_head(self.generator))

@@ -26,7 +26,7 @@ from mmdecode.core.past import Past
 from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt, Visual
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.runner.runtimes import choose_runtime
-from mmdecode.runner.stack import Stack, home
+from mmdecode.runner.stack import Stack, float_dtype, home
 
 _MAX_ASPECT = 200  # past this, processors refuse an image or blow it up to gigabytes
 _LONGEST_STRETCHED = 20_000  # pixels
@@ -196,8 +196,10 @@ class VisionAdapter(Inspectable):
     # The engine's side.
 
     def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
-        stack = Stack.of(self.decoder, self.generator.get_output_embeddings())
-        return choose_runtime(stack, name, compile, self.approximation.decoder_precision)
+        return choose_runtime(self._stack(), name, compile, self.approximation.decoder_precision)
+
+    def _stack(self) -> Stack:
+        return Stack.of(self.decoder, self.head)
 
     def empty_past(self) -> Past:
         return Past(DynamicCache(config=self.decoder.config))
@@ -395,5 +397,4 @@ class VisionAdapter(Inspectable):
 
     def pixels(self, visual: Visual, encoder: nn.Module) -> Tensor:
         """`visual.pixels` on the encoder's device, in its dtype."""
-        dtype = next(weight.dtype for weight in encoder.parameters() if weight.is_floating_point())
-        return visual.pixels.to(home(encoder), dtype)
+        return visual.pixels.to(home(encoder), float_dtype(encoder))

@@ -2,54 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.core.approximation import EXACT, Approximation
-from mmdecode.errors import MMDecodeError, UnsupportedError, require
+from mmdecode.core.approximation import EXACT, Approximation, FastOptions
+from mmdecode.errors import UnsupportedError, require
 from mmdecode.runner.encoder import probe
 from mmdecode.runner.encoder.arithmetic import Arithmetic
 from mmdecode.runner.selection import int8_decoder_obstacle
-from mmdecode.runner.stack import home
+from mmdecode.runner.stack import float_dtype, home
 
 _AUTO, _EXACT, _FLOAT32 = "auto", "exact", "float32"
 _PATCH_KEEPS = {"SmolVLM-256M-Instruct": 0.8, "SmolVLM-500M-Instruct": 0.65}  # see docs/benchmarks/fast.md
-_PRECISIONS = {
-    "encoder_precision": (_AUTO, "int8", "bfloat16", _FLOAT32, _EXACT),
-    "decoder_precision": (_AUTO, "int8", _FLOAT32, _EXACT),
-}
 
 
-@dataclass(frozen=True)
-class FastOptions:
-    """A precision that is not given is "auto" under `fast`, and otherwise "exact"."""
-
-    fast: bool = False
-    encoder_precision: str | None = None
-    decoder_precision: str | None = None
-
-    def __post_init__(self) -> None:
-        require(isinstance(self.fast, bool), f"fast must be True or False, not {self.fast!r}.")
-        for name, known in _PRECISIONS.items():
-            if (value := getattr(self, name)) not in (None, *known):
-                raise MMDecodeError(f"{name} must be one of {', '.join(known)}, not {value!r}.")
-
-    def __bool__(self) -> bool:
-        return bool(self.fast or {self.encoder_precision, self.decoder_precision} - {None, _EXACT})
-
-    def choose(self, adapter: VisionAdapter) -> Approximation:
-        if not self:
-            return EXACT
-        usual = _AUTO if self.fast else _EXACT
-        encoder = _encoder(adapter, self.encoder_precision or usual)
-        return Approximation(
-            encoder_precision=encoder.precision if encoder else None,
-            encoder_kernel=encoder.kernel if encoder else None,
-            decoder_precision=_decoder(adapter, self.decoder_precision or usual),
-            patch_keep=_patch_keep(adapter) if self.fast else 1.0,
-        )
+def choose(options: FastOptions, adapter: VisionAdapter) -> Approximation:
+    if not options:
+        return EXACT
+    usual = _AUTO if options.fast else _EXACT
+    encoder = _encoder(adapter, options.encoder_precision or usual)
+    return Approximation(
+        encoder_precision=encoder.precision if encoder else None,
+        encoder_kernel=encoder.kernel if encoder else None,
+        decoder_precision=_decoder(adapter, options.decoder_precision or usual),
+        patch_keep=_patch_keep(adapter) if options.fast else 1.0,
+    )
 
 
 def _check_float32(name: str, dtype: torch.dtype) -> None:
@@ -63,7 +40,7 @@ def _encoder(adapter: VisionAdapter, precision: str) -> Arithmetic | None:
         return None
     reason, chosen = adapter.encoder_obstacle, None
     if reason is None:
-        device, dtype = home(adapter.encoder), adapter.encoder_dtype
+        device, dtype = home(adapter.encoder), float_dtype(adapter.encoder)
         is_narrow_already = dtype != torch.float32 and device.type != "cpu"
         if (precision == _AUTO and is_narrow_already) or (precision == "bfloat16" and dtype == torch.bfloat16):
             return None

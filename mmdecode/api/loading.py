@@ -23,9 +23,9 @@ from mmdecode.adapters.generators.checkpoints import locate, require_keys
 from mmdecode.adapters.generators.families import PRETRAINED, from_checkpoint, pretrained
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api import hub_cache
-from mmdecode.api.fast import FastOptions
 from mmdecode.api.painter import Painter
 from mmdecode.api.vlm import VLM
+from mmdecode.core.approximation import FastOptions
 from mmdecode.defaults import DEFAULT_MODEL, DEFAULT_PAINTER
 from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
 
@@ -91,14 +91,17 @@ def _hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_pretrained(
-    name: str, dtype: torch.dtype | str, makes: str | None, options: Mapping[str, Any]
+    name: str, dtype: torch.dtype | str, makes: str | None, quick: FastOptions, options: Mapping[str, Any]
 ) -> tuple[Any, Any]:
     """A transformers model and its processor. One of the wrong kind is refused before its weights are fetched."""
     hub = _hub_options(options)
     config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
     kind = config.model_type
     models, model_class = _loader(config)
-    _check_use(kind, refusal(model_class, config), kind in PRETRAINED, makes)
+    obstacle = refusal(model_class, config)
+    _check_use(kind, obstacle, kind in PRETRAINED, makes)
+    if obstacle:
+        _check_exact(quick)
     processors = AutoProcessor
     if kind in PRETRAINED:
         models, processors = pretrained(kind).model_loader, pretrained(kind).processor_loader
@@ -152,7 +155,8 @@ def load(
             return Painter(from_checkpoint(checkpoint, target, None if isinstance(precision, str) else precision))
         if target.type != "cpu":
             options.setdefault("device_map", target)
-        model, processor = hub_cache.cache_first(name, options, partial(_from_pretrained, name, precision, makes))
+        fetch = partial(_from_pretrained, name, precision, makes, quick)
+        model, processor = hub_cache.cache_first(name, options, fetch)
     except MMDecodeError:
         raise
     except (OSError, ValueError, TypeError, SafetensorError) as error:

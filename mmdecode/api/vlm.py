@@ -13,11 +13,11 @@ from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.answer import Answer, Stream
 from mmdecode.api.call import ONE_CALL, Call
 from mmdecode.api.chat import Chat
-from mmdecode.api.fast import FastOptions
+from mmdecode.api.fast import choose
 from mmdecode.api.inputs import InputProcessor, check_max_side
 from mmdecode.api.messages import Images, Question, conversation
 from mmdecode.api.specs import Methods
-from mmdecode.core.approximation import EXACT, Approximation
+from mmdecode.core.approximation import EXACT, Approximation, FastOptions
 from mmdecode.core.noise import Seed, row_seeds
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
@@ -68,7 +68,7 @@ class VLM:
         parts = [(type(module), compat.user_hooks(module)) for module in self.model.modules()]
         build, (chosen_for, chosen) = (adapter.device, self.model.dtype, parts), self._choice
         if build != chosen_for:
-            chosen = self.fast_options.choose(adapter)
+            chosen = choose(self.fast_options, adapter)
             self._choice = build, chosen
         return adapter.approximated(chosen)
 

@@ -2,6 +2,31 @@
 
 from dataclasses import dataclass
 
+from mmdecode.errors import MMDecodeError, require
+
+_PRECISIONS = {
+    "encoder_precision": ("auto", "int8", "bfloat16", "float32", "exact"),
+    "decoder_precision": ("auto", "int8", "float32", "exact"),
+}
+
+
+@dataclass(frozen=True)
+class FastOptions:
+    """What was asked for. A precision that is not given is "auto" under `fast`, and otherwise "exact"."""
+
+    fast: bool = False
+    encoder_precision: str | None = None
+    decoder_precision: str | None = None
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.fast, bool), f"fast must be True or False, not {self.fast!r}.")
+        for name, known in _PRECISIONS.items():
+            if (value := getattr(self, name)) not in (None, *known):
+                raise MMDecodeError(f"{name} must be one of {', '.join(known)}, not {value!r}.")
+
+    def __bool__(self) -> bool:
+        return bool(self.fast or {self.encoder_precision, self.decoder_precision} - {None, "exact"})
+
 
 @dataclass(frozen=True)
 class Approximation:

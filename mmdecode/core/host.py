@@ -26,6 +26,11 @@ def argmax(scores: Tensor) -> Tensor:
     return scores.argmax(-1)
 
 
+def is_surely_empty(mask: Tensor) -> bool:
+    """Whether it is all false, where that can be seen without waiting for a device."""
+    return mask.is_cpu and not mask.numpy().any()
+
+
 def read_with_indices(scores: Tensor, indices: Tensor) -> tuple[list[Any], list[Any]]:
     """Float32 `scores` and their `indices` as lists. They cross to the host together, the scores as their bits."""
     bits, places = torch.stack([scores.view(torch.int32), indices.int()]).cpu()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import generation
 
-from mmdecode.core.host import send
+from mmdecode.core.host import is_surely_empty, send
 
 # These shape the distribution that is sampled, and come after all that bans or penalises a token.
 _WARPERS = (
@@ -61,6 +61,38 @@ def is_stateless(rule: object) -> bool:
     return type(rule) in _STATELESS
 
 
+class _MinimumLength:
+    """transformers' two processors of this kind search the whole vocabulary for the end tokens, at every step."""
+
+    def __init__(self, length: int, end_tokens: Tensor) -> None:
+        self.length = length  # with the prompt
+        self.end_tokens = end_tokens.flatten().tolist()
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        if ids.shape[1] >= self.length:
+            return scores
+        return _without(scores, [token for token in self.end_tokens if 0 <= token < scores.shape[1]])
+
+
+def _without(scores: Tensor, tokens: Collection[int]) -> Tensor:
+    return scores.index_fill(1, send(sorted(tokens), scores.device), -torch.inf) if tokens else scores
+
+
+def _quickest_form(processor: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    if type(processor) is generation.MinLengthLogitsProcessor:
+        return _MinimumLength(processor.min_length, processor.eos_token_id)
+    if type(processor) is generation.MinNewTokensLengthLogitsProcessor:
+        return _MinimumLength(processor.prompt_length_to_skip + processor.min_new_tokens, processor.eos_token_id)
+    return processor
+
+
+def _in_turn(processors: Sequence[Callable[..., Any]], ids: Tensor, scores: Tensor) -> Tensor:
+    """As `LogitsProcessorList`, which also inspects each one's signature at every step."""
+    for processor in processors:
+        scores = processor(ids, scores)
+    return scores
+
+
 class HFProcessors:
     """The processors and criteria of one batch of prompts.
 
@@ -87,8 +119,8 @@ class HFProcessors:
         self.pure = not self.lockstep and all(map(is_pure, processors))  # `warp` does it all
 
         first_warper = next((at for at, item in enumerate(processors) if type(item) in _WARPERS), len(processors))
-        self._constraints = generation.LogitsProcessorList(processors[:first_warper])
-        self._warpers = generation.LogitsProcessorList(processors[first_warper:])
+        self._constraints = [_quickest_form(item) for item in processors[:first_warper]]
+        self._warpers = list(processors[first_warper:])
         self._known: dict[int, Sequence[int]] = {}  # what each row last held
 
     @property
@@ -119,15 +151,15 @@ class HFProcessors:
         """Processed `scores` [entries, vocabulary]. The batch has `width` rows per prompt."""
         results = []
         for part, places, ids in self._batches(self.prompts, entries, width):
-            whole_logits = _spread(logits[part], places, len(ids))
-            constrained = self._constrain(ids, _spread(scores[part], places, len(ids)), whole_logits, width, banned)
-            processed = self._warpers(ids, constrained)
+            whole_logits, whole_scores = (_spread(own[part], places, len(ids)) for own in (logits, scores))
+            constrained = self._constrain(ids, whole_scores, whole_logits, width, banned)
+            processed = _in_turn(self._warpers, ids, constrained)
             if self.record:
                 position = ids.shape[1] - self.prompts.shape[1]
                 _record(self.scores, position, processed, places)
                 _record(self.logits, position, whole_logits, places)
             results.append(processed if places is None else processed[places])
-        return torch.cat(results)
+        return results[0] if len(results) == 1 else torch.cat(results)
 
     def stops(self, entries: Sequence[Entry], width: int = 1) -> list[bool]:
         if not self.criteria:
@@ -149,17 +181,19 @@ class HFProcessors:
 
         A processor may keep state, so one call must tell both what it bans inside the cut-off and outside.
         """
-        cut_off = scores == -torch.inf
-        scores = self._constraints(ids, scores.masked_fill_(cut_off, _LAST_RESORT))
-        if banned:
-            scores = scores.index_fill(1, send(sorted(banned), scores.device), -torch.inf)
-        cut_off &= scores < _BELOW_REAL
-        in_reserve = cut_off & (scores > _BANNED)
-        scores = scores.masked_fill(cut_off, -torch.inf)
+        cut_off = scores.isneginf()
+        if is_surely_empty(cut_off):
+            return _without(_in_turn(self._constraints, ids, scores), banned)
+        marked = _without(_in_turn(self._constraints, ids, scores.masked_fill_(cut_off, _LAST_RESORT)), banned)
+        cut_off &= marked < _BELOW_REAL
+        scores = marked.masked_fill(cut_off, -torch.inf)
 
         # A beam search goes on with its other beams for as long as one of them has a token.
-        starved = scores.amax(-1) < _BELOW_REAL
-        starved = starved.view(-1, width).all(1, keepdim=True).expand(-1, width).reshape(-1, 1)
+        starved = (scores.amax(-1) < _BELOW_REAL).view(-1, width).all(1)
+        if is_surely_empty(starved):
+            return scores
+        starved = starved[:, None].expand(-1, width).reshape(-1, 1)
+        in_reserve = cut_off & (marked > _BANNED)
         best, token = logits.log_softmax(-1).masked_fill_(~in_reserve, -torch.inf).max(-1, keepdim=True)
         return scores.scatter_(1, token, torch.where(starved, best.to(scores), scores.gather(1, token)))
 

@@ -14,7 +14,7 @@ _SAMPLED = 256  # values of each weight that go into the hash
 
 def identify(vlm: VLM, settings: Settings) -> dict[str, Any]:
     """For the manifest. A folder has no revision, so a sample of every weight is hashed too."""
-    model = vlm.model
+    model, approximation = vlm.model, vlm.approximation
     flat = (weight.detach().flatten() for weight in model.parameters() if not weight.is_meta)
     samples = [values[:: max(1, len(values) // _SAMPLED)].clone() for values in flat]
     return {
@@ -22,7 +22,7 @@ def identify(vlm: VLM, settings: Settings) -> dict[str, Any]:
         "revision": _commit(str(model.name_or_path), settings),
         "weights": digest(*samples).hex()[:16],
         "dtype": str(model.dtype).removeprefix("torch."),
-        **({} if vlm.approximation == EXACT else {"approximation": asdict(vlm.approximation)}),
+        **({} if approximation == EXACT else {"approximation": asdict(approximation)}),
     }
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
+from mmdecode.core.approximation import FastOptions
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL
 from mmdecode.errors import require, unknown
 from mmdecode.records import Fields
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 BACKENDS = ("auto", "local", "accelerate", "ray")
-_FAST = ("fast", "encoder_precision", "decoder_precision")
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Settings:
                 "revision, device and dtype are for loading a model, and this one is loaded already.",
             )
             require(
-                not any(getattr(self, name) for name in _FAST),
+                self._asked == FastOptions(),
                 "fast and the precisions are for loading a model, and this one is loaded. Give them to mm.wrap.",
             )
             require(self.backend != "ray", "Ray's workers load the model themselves. Give its name or folder.")
@@ -97,10 +97,14 @@ class Settings:
         return Fields(id=self.id_field, image=self.image_field, prompt=self.prompt_field)
 
     @property
+    def _asked(self) -> FastOptions:
+        return FastOptions(self.fast, self.encoder_precision, self.decoder_precision)
+
+    @property
     def fast_options(self) -> dict[str, Any]:
         """Those that were given, here or when the model was loaded."""
-        source = getattr(self.model, "fast_options", self)
-        return {name: value for name in _FAST if (value := getattr(source, name))}
+        options = getattr(self.model, "fast_options", self._asked)
+        return {name: value for name, value in asdict(options).items() if value}
 
     def load(self, device: Any = None) -> VLM:
         from mmdecode.api import VLM, load

@@ -39,6 +39,11 @@ def home(module: nn.Module) -> torch.device:
     return next(module.parameters()).device
 
 
+def float_dtype(module: nn.Module) -> torch.dtype:
+    """What a module computes in, even if some of its weights are quantised."""
+    return next(weight.dtype for weight in module.parameters() if weight.is_floating_point())
+
+
 def stable_length(rotary: Any) -> int | None:
     """The length past which LongRoPE and dynamic scaling change their frequencies."""
     kinds = getattr(rotary, "rope_type", "default")

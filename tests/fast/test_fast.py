@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from transformers import ImageGPTConfig
 
 import mmdecode as mm
 from mmdecode.cli import main
@@ -71,7 +72,10 @@ def test_refusals(family, options, message):
         mm.wrap(*tiny.shared(family), **options)
 
 
-def test_bad_options_are_refused_before_loading():
+def test_bad_options_are_refused_before_loading(tmp_path):
+    ImageGPTConfig().save_pretrained(tmp_path)  # with no weights, whose lack would be the error
+    with pytest.raises(UnsupportedError, match="for answering"):
+        mm.load(tmp_path, fast=True)
     with pytest.raises(mm.MMDecodeError, match="encoder_precision"):
         mm.load("/no/such/model", encoder_precision="int4")
     with pytest.raises(UnsupportedError, match="for answering"):

@@ -22,9 +22,9 @@ class Arithmetic(ABC):
     kernel: str
     fuses = False  # whether norms and activations can be part of its products
 
-    @abstractmethod
-    def is_offered(self, device: torch.device) -> bool:
-        """Whether it is worth trying there. Only a trial shows that it works."""
+    def is_offered(self) -> bool:
+        """Whether it is worth trying on this CPU. Only a trial shows that it works."""
+        return True
 
     @abstractmethod
     def linear(self, module: nn.Linear) -> Linear:
@@ -42,8 +42,8 @@ class Arithmetic(ABC):
 class NativeInt8(Arithmetic):
     precision, kernel, fuses = "int8", "native", True
 
-    def is_offered(self, device: torch.device) -> bool:
-        return device.type == "cpu" and best_kernel() == "native"
+    def is_offered(self) -> bool:
+        return best_kernel() == "native"
 
     def linear(self, module: nn.Linear) -> Linear:
         return Chain([module])
@@ -95,8 +95,8 @@ class OneDnnInt8(Arithmetic):
 
     precision, kernel = "int8", "onednn"
 
-    def is_offered(self, device: torch.device) -> bool:
-        return device.type == "cpu" and torch.backends.mkldnn.is_available()
+    def is_offered(self) -> bool:
+        return torch.backends.mkldnn.is_available()
 
     def linear(self, module: nn.Linear) -> Linear:
         # Without VNNI, pairs of products are added in 16 bits, and full bytes would overflow them.
@@ -122,9 +122,6 @@ class BFloat16(Arithmetic):
     """The states between the products keep the model's dtype."""
 
     precision, kernel = "bfloat16", "torch"
-
-    def is_offered(self, device: torch.device) -> bool:
-        return True
 
     def linear(self, module: nn.Linear) -> Linear:
         weight = module.weight.detach().bfloat16()

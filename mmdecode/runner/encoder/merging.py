@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from mmdecode import compat
 from mmdecode.runner.encoder.importance import Importance
-from mmdecode.runner.kernels.operators import additive
+from mmdecode.runner.kernels.operators import padding_of
 from mmdecode.runner.reroute import attentions_of, reroute
 
 _CUTS = (1 / 6, 2 / 6, 3 / 6, 4 / 6)  # where in the encoder's depth patches are merged
@@ -161,10 +161,10 @@ class Merger:
         """The full grid as the groups so far. Another grid, such as one that a dropper has cut, starts afresh."""
         if not index or states.shape[:2] != self._first_sizes.shape:
             self._rounds, self._first_sizes = [], states.new_ones(states.shape[:2], dtype=torch.float32)
-            self._is_padded = isinstance(mask, Tensor) and mask.ndim in (2, 4)
-            if self._is_padded:
-                hidden = additive(mask[:, 0, 0] if mask.ndim == 4 else mask, torch.float32) < 0
-                self._first_sizes.masked_fill_(hidden, _PADDING)
+            padding = padding_of(mask)
+            self._is_padded = padding is not None
+            if padding is not None:
+                self._first_sizes.masked_fill_(padding, _PADDING)
         for number, own in enumerate(self._rounds):
             self._rounds[number] = own.applied(states)
             states = self._rounds[number].after

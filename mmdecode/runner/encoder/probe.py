@@ -92,7 +92,7 @@ def _measure() -> dict[str, float]:
     expected = trials[_FLOAT32]()
     for kernel, arithmetic in ARITHMETICS.items():
         with suppress(RuntimeError, AttributeError, NotImplementedError):  # the operators are private
-            if arithmetic.is_offered(cpu):
+            if arithmetic.is_offered():
                 trial = _trial(arithmetic.linear(module), arithmetic.operators, hidden)
                 if (trial() - expected).norm() < _MOST_ERROR * expected.norm():
                     trials[kernel] = trial

@@ -108,6 +108,13 @@ def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask.bool(), torch.finfo(dtype).min)
 
 
+def padding_of(mask: Any) -> Tensor | None:
+    """[crops, n]: the positions that are hidden from the others, if an encoder layer's argument is a mask."""
+    if not isinstance(mask, Tensor) or mask.ndim not in (2, 4):
+        return None
+    return additive(mask[:, 0, 0] if mask.ndim == 4 else mask, torch.float32) < 0
+
+
 def _float_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor | None) -> Tensor | None:
     return flash.attention(query, key, value, scale, bias) if best_kernel() == "native" else None
 
