@@ -20,12 +20,13 @@ from benchmarks.pope_questions import SURE
 from mmdecode.utils.images import open_image
 
 DETECTOR = "facebook/detr-resnet-50"
+_SIZE = {"shortest_edge": 480, "longest_edge": 800}  # the least that it was trained on
 _POSSIBLE = 0.1  # an object with this score is not asked about as an absent one
 
 
 @torch.no_grad()
 def detections(photos: list[Path]) -> Iterator[tuple[Path, list[dict[str, Any]]]]:
-    processor = AutoImageProcessor.from_pretrained(DETECTOR)
+    processor = AutoImageProcessor.from_pretrained(DETECTOR, size=_SIZE)
     detector = AutoModelForObjectDetection.from_pretrained(DETECTOR)
     for photo in photos:
         output = detector(**processor(open_image(photo), return_tensors="pt"))

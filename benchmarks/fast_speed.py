@@ -3,6 +3,8 @@
 python -m benchmarks.fast_speed first PHOTOS      from the file to the first token, one tile, each part and all
 python -m benchmarks.fast_speed tiled PHOTOS      the same with the processor's own tiling
 python -m benchmarks.fast_speed caption PHOTOS    128 tokens from prepared inputs; --llama-cpp FOLDER adds that peer
+
+`--draft-table` takes what `mmdecode run OTHER_PHOTOS --fast -m vcd --draft-table FILE` has learnt.
 """
 
 import argparse
@@ -14,6 +16,7 @@ from typing import Any
 
 import mmdecode as mm
 from benchmarks.captions import PROMPT, SIDE, TOKENS, Run, prepare, timed
+from benchmarks.decode import table
 from benchmarks.lower_resolution import LowerResolution
 from benchmarks.timing import interleave, machine, ratio
 from mmdecode.api.messages import conversation
@@ -56,15 +59,17 @@ def first_tokens(exact: VLM, tiled: bool) -> Contenders:
     }
 
 
-def captions(exact: VLM, llama_folder: Path | None) -> Contenders:
+def captions(exact: VLM, llama_folder: Path | None, draft_table: Path | None) -> Contenders:
     """Every caption has all its tokens, so that all do the same work."""
     fast, end = rewrapped(exact, fast=True), exact.model.generation_config.eos_token_id
 
-    def ours(methods: str | None) -> Callable[[Any], Run]:
+    def ours(methods: Any) -> Callable[[Any], Run]:
         return partial(timed, partial(mm.generate, fast, methods=methods, seed=0, min_new_tokens=TOKENS), end)
 
     found: Contenders = {"stock": partial(timed, partial(exact.model.generate, min_new_tokens=TOKENS), end)}
-    found |= {"fast": ours(None), "fast, vcd": ours("vcd"), "fast, vcd, ngram": ours("vcd+ngram")}
+    found |= {"fast": ours(None), "fast, vcd": ours("vcd")}
+    if draft_table:  # read afresh, so that no caption is drafted from an earlier one's
+        found["fast, vcd, warm"] = lambda inputs: ours(["vcd", table(draft_table)])(inputs)
     if llama_folder:
         from benchmarks.llamacpp import LlamaCppVision
 
@@ -86,6 +91,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--count", type=int, default=10, help="photos, after one that warms up")
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="where its model files are kept")
+    parser.add_argument("--draft-table", type=Path, metavar="FILE")
     given = parser.parse_args()
     exact = mm.load(given.model, device="cpu")
     first, *photos = sorted(given.photos.glob("*.jpg"))[: given.count + 1]
@@ -95,7 +101,7 @@ def main() -> None:
         timings = interleave(first_tokens(exact, given.part == "tiled"), photos, [first])
         return report("First token", {name: [seconds for seconds, _ in own] for name, own in timings.items()})
     warm_up, *batches = (prepare(exact.processor, [photo]) for photo in (first, *photos))
-    timings = interleave(captions(exact, given.llama_cpp), batches, [warm_up])
+    timings = interleave(captions(exact, given.llama_cpp, given.draft_table), batches, [warm_up])
     for title, figure in (("First token", "first"), ("Each further token", "per_token"), ("Whole caption", "whole")):
         report(title, {name: [getattr(run, figure) for _, run in own] for name, own in timings.items()})
 

@@ -485,13 +485,20 @@ def cpu_features() -> tuple[object, ...]:
     import torch
 
     has_amx = torch.cpu._is_amx_tile_supported()
-    return torch.backends.cpu.get_cpu_capability(), cpu_has_vnni(), cpu_has_bfloat16(), has_amx
+    return torch.backends.cpu.get_cpu_capability(), cpu_has_vnni(), cpu_has_avx_vnni(), cpu_has_bfloat16(), has_amx
 
 
 def cpu_has_vnni() -> bool:
     import torch
 
     return torch.cpu._is_vnni_supported()
+
+
+def cpu_has_avx_vnni() -> bool:
+    """VNNI's 256-bit form, which Intel's laptop and desktop processors have had since 2021. Older torch cannot tell."""
+    import torch
+
+    return bool(getattr(torch.cpu, "get_capabilities", dict)().get("avx_vnni"))
 
 
 def cpu_has_bfloat16() -> bool:

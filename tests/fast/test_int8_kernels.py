@@ -14,16 +14,18 @@ from mmdecode.runner.kernels.native import Format, Matrix, Mode
 from tests.fast.conftest import error, threads
 
 
-@pytest.fixture(scope="module", params=["own", "no VNNI", "AVX2"])
+@pytest.fixture(scope="module", params=["own", "no VNNI", "AVX2", "AVX2, no VNNI"])
 def narrow(request):
     """The largest byte on the side that has only 7 bits where there is no VNNI."""
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        if request.param == "AVX2":
+        if "AVX2" in request.param:
             patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-        if request.param != "own":
+        if "no VNNI" in request.param:
             patch.setattr(compat, "cpu_has_vnni", lambda: False)
+            patch.setattr(compat, "cpu_has_avx_vnni", lambda: False)
         native.library.cache_clear()
-        yield 127 if compat.cpu_has_vnni() and native.library().mm_lanes() == 16 else 63
+        has_vnni = compat.cpu_has_vnni if native.library().mm_lanes() == 16 else compat.cpu_has_avx_vnni
+        yield 127 if has_vnni() else 63
     native.library.cache_clear()
 
 

@@ -43,8 +43,13 @@ def _flags() -> list[str]:
     capability = torch.backends.cpu.get_cpu_capability()
     if capability not in _TARGETS:
         raise UnavailableError(f"it needs an x86 processor with AVX2 or AVX-512, and torch reports {capability}")
-    has_vnni = capability == "AVX512" and compat.cpu_has_vnni()
-    return [*_FLAGS, *_TARGETS[capability].split(), *(["-mavx512vnni"] if has_vnni else [])]
+    return [*_FLAGS, *_TARGETS[capability].split(), *_vnni_flags(capability)]
+
+
+def _vnni_flags(capability: str) -> list[str]:
+    if capability == "AVX512":
+        return ["-mavx512vnni"] if compat.cpu_has_vnni() else []
+    return ["-DHAS_AVX_VNNI"] if compat.cpu_has_avx_vnni() else []
 
 
 def _openmp_of_torch() -> list[object]:

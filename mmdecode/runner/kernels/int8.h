@@ -9,14 +9,21 @@
 
 #define SPAN 32 /* inputs per block */
 #define BLOCK_ROWS (ROWS / 2)
-#define TOKEN_ROWS (LANES == 16 ? 12 : 4)
 #define EXACT_DIGITS 3 /* bytes per activation that come as close as float32 does */
 
-/* Without VNNI, pairs of products are first added in 16 bits, which leaves one side only 7. */
 #if defined(__AVX512VNNI__)
+#define VNNI "vpdpbusd"
+#elif defined(HAS_AVX_VNNI) && __has_include(<avxvnniintrin.h>) /* compilers from before 2021 do not know it */
+#define VNNI "%{vex%} vpdpbusd"
+#endif
+
+/* Without VNNI, pairs of products are first added in 16 bits, which leaves one side only 7, and takes registers. */
+#if defined(VNNI)
 #define NARROW 127
+#define TOKEN_ROWS ROWS
 #else
 #define NARROW 63
+#define TOKEN_ROWS (LANES == 16 ? 12 : 4)
 #endif
 #define WEIGHT_LIMIT(format) ((format) == INT8_BLOCKS ? 127 : NARROW)
 #define GROUP(format) ((format) == INT8_BLOCKS ? BLOCK_ROWS : TOKEN_ROWS) /* rows that are multiplied at once */
@@ -39,9 +46,9 @@ INLINE int64_t int8_panel_bytes(int64_t inputs, int format) {
 
 /* In each lane, `sums` plus four products of an unsigned and a signed byte. */
 INLINE ivec dot4(ivec sums, ivec unsigned_bytes, ivec signed_bytes) {
-#if defined(__AVX512VNNI__)
+#if defined(VNNI)
     /* With the intrinsic, gcc copies every sum to another register and back. */
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+    __asm__(VNNI " %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
 #else
     const xvec pairs = X86(maddubs_epi16)((xvec)unsigned_bytes, (xvec)signed_bytes);
     sums += (ivec)X86(madd_epi16)(pairs, X86(set1_epi16)(1));
