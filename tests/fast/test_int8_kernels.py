@@ -76,6 +76,15 @@ def test_the_largest_bytes_do_not_overflow(narrow):
         assert error(product(hidden), module(hidden)) < 1e-3
 
 
+@pytest.mark.parametrize("pair", [(127, 0), (127, 127), (63.5, 63.5), (127, -127), (100, 27)], ids=str)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_no_pair_of_weights_overflows_on_the_largest_activations(narrow, pair, sign):
+    module, hidden = linear(66, 1), torch.ones(1, 66)
+    module.weight.copy_(sign * torch.tensor([127, 0, *pair * 32]))
+    hidden[0, 1] = 0  # so that all the others are the highest byte
+    assert error(Chain([module])(hidden), module(hidden)) < 0.01
+
+
 @pytest.mark.parametrize("value", [torch.nan, -torch.nan, torch.inf, -torch.inf], ids=["nan", "-nan", "inf", "-inf"])
 def test_what_is_not_a_number_spoils_its_own_row_only(narrow, value):
     module, hidden = linear(40, 8), randn(3, 40)
@@ -92,7 +101,10 @@ def test_channels_have_a_scale_per_output_and_per_token(narrow, rows, inputs, ou
         linear(inputs, outputs),
         (randn(1, rows, inputs)[0] + offset) * torch.logspace(-3, 3, rows)[:, None],
     )
-    steps = module.weight.abs().amax(1, keepdim=True) / narrow
+    steps = module.weight.abs().amax(1, keepdim=True) / 127
+    if narrow < 127:
+        pairs = F.pad(module.weight, (0, inputs % 2)).unflatten(1, (-1, 2)).sum(2)
+        steps = steps.maximum(pairs.abs().amax(1, keepdim=True) / 126)
     weight = (module.weight * (1 / steps)).round() * steps
     token_steps = (hidden.amax(1, keepdim=True).clamp(min=0) - hidden.amin(1, keepdim=True).clamp(max=0)) / 254
     ours = Chain([module])(hidden)
@@ -121,7 +133,7 @@ def test_a_whole_mlp(narrow, mode, centres):
     hidden, norm = 5 * randn(2, 61, 72) + 4, Norm(randn(72), randn(1, 72)[0] if centres else None, 20.0, centres)
     normed = F.layer_norm(hidden, [72], *norm[:3]) if centres else F.rms_norm(hidden, [72], norm.weight, norm.epsilon)
     inner = ACTIVATIONS[mode](first[0](normed)) * (first[1](normed) if mode == Mode.GATE else 1)
-    assert error(Chain(first, norm, mode, second)(hidden), second(inner)) < 3 / narrow
+    assert error(Chain(first, norm, mode, second)(hidden), second(inner)) < 3 / 127
 
 
 @given(heads=st.integers(1, 3), tokens=st.integers(1, 150), size=st.sampled_from([5, 16, 64, 72, 80, 256]))

@@ -1,8 +1,8 @@
 /* Products of 8-bit weights and 8-bit activations.
  *
  * INT8_BLOCKS has a scale for every 32 inputs on both sides, as llama.cpp's Q8_0. INT8_CHANNELS has one per output and
- * one per token. The CPU multiplies unsigned by signed bytes, so the weights are stored raised by a constant, and each
- * sum starts from minus what that adds.
+ * one per token. The CPU multiplies unsigned by signed bytes, so one side is stored raised by 128, and each sum starts
+ * from minus what that adds. It is the weights in INT8_BLOCKS, and the activations in INT8_CHANNELS.
  */
 #pragma once
 #include "matrix.h"
@@ -17,7 +17,8 @@
 #define VNNI "%{vex%} vpdpbusd"
 #endif
 
-/* Without VNNI, pairs of products are first added in 16 bits, which leaves one side only 7, and takes registers. */
+/* Without VNNI, pairs of products are first added in 16 bits. That takes registers, and leaves one side only 7 bits,
+ * unless `channel_scale` can make room. */
 #if defined(VNNI)
 #define NARROW 127
 #define TOKEN_ROWS ROWS
@@ -25,15 +26,14 @@
 #define NARROW 63
 #define TOKEN_ROWS (LANES == 16 ? 12 : 4)
 #endif
-#define WEIGHT_LIMIT(format) ((format) == INT8_BLOCKS ? 127 : NARROW)
 #define GROUP(format) ((format) == INT8_BLOCKS ? BLOCK_ROWS : TOKEN_ROWS) /* rows that are multiplied at once */
 
 /* Activations are stored as [rows / GROUP][blocks][GROUP]. A whole token's numbers are in its first block. */
 typedef struct {
     int8_t bytes[SPAN];
     float scale;
-    int32_t start; /* of the sums */
-    float centre;  /* what the bytes were lowered by, in steps */
+    int32_t start; /* of the sums, in INT8_BLOCKS */
+    float centre;  /* what the values were lowered by, in steps, in INT8_CHANNELS */
 } Block;
 
 /* A panel is [blocks][SPAN / 4][PANEL][4] bytes. float16 scales follow each block; or the last is followed by
@@ -66,6 +66,15 @@ INLINE void multiply4(ivec *sums, const char *panel, const int8_t *x, int64_t st
     }
 }
 
+/* The same for unsigned rows and a signed panel. */
+INLINE void multiply4_unsigned(ivec *sums, const char *panel, const int8_t *x, int64_t stride, const int rows) {
+    const ivec low = *(const ivec *)panel, high = *(const ivec *)(panel + 4 * LANES);
+    UNROLLED for (int r = 0; r < rows; r++) {
+        const ivec four = (ivec)X86(set1_epi32)(*(const int32_t *)(x + r * stride));
+        sums[2 * r] = dot4(sums[2 * r], four, low), sums[2 * r + 1] = dot4(sums[2 * r + 1], four, high);
+    }
+}
+
 INLINE ivec rounded(vec x) { return (ivec)X86(cvtps_epi32)(x); }
 INLINE vec floats(ivec x) { return __builtin_convertvector(x, vec); }
 
@@ -78,6 +87,8 @@ INLINE void store_bytes(int8_t *y, ivec x) {
     _mm_storel_epi64((__m128i *)y, _mm_packs_epi16(words, words));
 #endif
 }
+
+INLINE void store_raised(int8_t *y, ivec x) { store_bytes(y, (x + 128) << 24 >> 24); }
 
 /* Compared as integers, so that a NaN wins and spoils the result as it would in float32. */
 INLINE float magnitude(const float *x, int64_t count) {
@@ -92,29 +103,45 @@ INLINE float magnitude(const float *x, int64_t count) {
 INLINE float inverse(float scale) { return scale > 1e-30f ? 1.0f / scale : 0.0f; }
 
 /* Up to SPAN weights of one output, into its column of a panel's block. Returns their sums in each lane. */
-INLINE ivec pack_span(const float *x, int64_t count, float scale, int limit, char *block, int column) {
+INLINE ivec pack_span(const float *x, int64_t count, float scale, int format, char *block, int column) {
     int8_t bytes[SPAN];
     ivec sum = {0};
     UNROLLED for (int i = 0; i < SPAN; i += LANES) {
         const ivec digit = rounded(load_some(x + i, count - i) * inverse(scale));
-        store_bytes(bytes + i, (digit + limit + 1) << 24 >> 24); /* the unsigned byte's bits, as a signed one */
+        if (format == INT8_BLOCKS) store_raised(bytes + i, digit);
+        else store_bytes(bytes + i, digit);
         sum += digit;
     }
     UNROLLED for (int i = 0; i < SPAN; i += 4) memcpy(block + i * PANEL + 4 * column, bytes + i, 4);
     return sum;
 }
 
+/* Without VNNI, 16 bits hold a pair of products if its weights add up to 128 steps at most. Two large weights are
+ * seldom neighbours, so that costs far less than a bit. */
+static float channel_scale(const float *row, int64_t inputs) {
+    float scale = magnitude(row, inputs) / 127;
+#if !defined(VNNI)
+    vec pairs = {0};
+    for (int64_t k = 0; k < inputs; k += 2 * LANES) {
+        const vec sums = pair_sums(load_some(row + k, inputs - k), load_some(row + k + LANES, inputs - k - LANES));
+        pairs = larger(pairs, larger(sums, -sums));
+    }
+    const float pair_scale = magnitude((const float *)&pairs, LANES) / 126; /* even, and leaves room for rounding */
+    if (pair_scale > scale) scale = pair_scale;
+#endif
+    return scale;
+}
+
 static void pack_int8(const float *row, int64_t inputs, int format, char *panel, int column) {
-    const int limit = WEIGHT_LIMIT(format);
-    float scale = format == INT8_CHANNELS ? magnitude(row, inputs) / limit : 0;
+    float scale = format == INT8_CHANNELS ? channel_scale(row, inputs) : 0;
     ivec sum = {0};
     for (int64_t k = 0; k < inputs; k += SPAN, panel += block_bytes(format)) {
         if (format == INT8_BLOCKS) { /* rounded up, so that the largest weight still fits */
-            const uint16_t half = _cvtss_sh(magnitude(row + k, MIN(SPAN, inputs - k)) / limit, _MM_FROUND_TO_POS_INF);
+            const uint16_t half = _cvtss_sh(magnitude(row + k, MIN(SPAN, inputs - k)) / 127, _MM_FROUND_TO_POS_INF);
             ((uint16_t *)(panel + SPAN * PANEL))[column] = half;
             scale = _cvtsh_ss(half);
         }
-        sum += pack_span(row + k, inputs - k, scale, limit, panel, column);
+        sum += pack_span(row + k, inputs - k, scale, format, panel, column);
     }
     if (format == INT8_CHANNELS)
         ((float *)panel)[column] = scale, ((float *)panel)[PANEL + column] = total(floats(sum));
@@ -159,13 +186,11 @@ static void quantise_token(const float *x, int64_t inputs, Block *y) {
     const float above = magnitude((float *)&highest, LANES), below = magnitude((const float *)&negative, LANES);
     const float scale = (above + below) / 254, factor = inverse(scale);
     const float centre = rounded(splat((above - below) / 2 * factor))[0]; /* whole, so that zero stays zero */
-    ivec sum = {0};
     for (int64_t k = 0; k < WHOLE(inputs, SPAN) * SPAN; k += LANES) {
         const ivec digit = rounded((vec)X86(min_ps)(splat(127), load_some(x + k, inputs - k) * factor - centre));
-        store_bytes(y[k / SPAN * TOKEN_ROWS].bytes + k % SPAN, digit);
-        sum += digit;
+        store_raised(y[k / SPAN * TOKEN_ROWS].bytes + k % SPAN, digit);
     }
-    y->scale = scale, y->centre = centre, y->start = (int32_t)(-(NARROW + 1.0f) * total(floats(sum)));
+    y->scale = scale, y->centre = centre;
 }
 
 /* The rest of the last group is multiplied too, and must not hold numbers that are slow to work with. */
@@ -200,16 +225,16 @@ INLINE void blocks_tile(Int8Tile t, vec *results, const int rows) {
 
 INLINE void channels_tile(Int8Tile t, vec *results) {
     const Block *first = t.x;
+    const vec *scales = (const vec *)(t.panel + t.blocks * block_bytes(INT8_CHANNELS)), *weight_sums = scales + 2;
     ivec sums[2 * TOKEN_ROWS];
-    UNROLLED for (int r = 0; r < 2 * TOKEN_ROWS; r++) sums[r] = (ivec)X86(set1_epi32)(first[r / 2].start);
+    UNROLLED for (int r = 0; r < 2 * TOKEN_ROWS; r++) sums[r] = rounded(weight_sums[r % 2]) * -128;
     for (int64_t b = 0; b < t.blocks; b++, t.x += TOKEN_ROWS) {
 #pragma GCC unroll 2
         for (int k = 0; k < SPAN; k += 4, t.panel += 4 * PANEL, t.ahead += t.pace) {
             __builtin_prefetch(t.ahead, 0, 2);
-            multiply4(sums, t.panel, t.x->bytes + k, sizeof(Block), TOKEN_ROWS);
+            multiply4_unsigned(sums, t.panel, t.x->bytes + k, sizeof(Block), TOKEN_ROWS);
         }
     }
-    const vec *scales = (const vec *)t.panel, *weight_sums = scales + 2;
     UNROLLED for (int r = 0; r < 2 * TOKEN_ROWS; r++)
         results[r] = (floats(sums[r]) + weight_sums[r % 2] * first[r / 2].centre) * (scales[r % 2] * first[r / 2].scale);
 }
