@@ -498,7 +498,7 @@ def cpu_has_avx_vnni() -> bool:
     """VNNI's 256-bit form, which Intel's laptop and desktop processors have had since 2021. Older torch cannot tell."""
     import torch
 
-    return bool(getattr(torch.cpu, "get_capabilities", dict)().get("avx_vnni"))
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("avx_vnni"))
 
 
 def cpu_has_bfloat16() -> bool:
