@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
 
-from benchmarks.pope_questions import SURE
+from benchmarks.pope_questions import SPLITS, SURE
 from mmdecode.utils.images import open_image
 
 DETECTOR = "facebook/detr-resnet-50"
@@ -60,6 +60,8 @@ def main() -> None:
     categories = [{"id": number, "name": name} for number, name in names.items()]
     instances = {"images": images, "annotations": annotations, "categories": categories}
     (given.folder / "instances.json").write_text(json.dumps(instances))
+    for split in SPLITS:  # no question about these photos is published, so all are built
+        (given.folder / f"pope_{split}.jsonl").touch()
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
+SPLITS = ("adversarial", "popular", "random")
 SURE = 0.9  # the score from which a detector's label counts as present
 _PAIRS = 3  # per photo and split
 
@@ -23,8 +24,8 @@ class Question(NamedTuple):
 
 def _published(coco: Path) -> dict[Path, list[Question]]:
     asked = defaultdict(list)
-    for split in sorted(coco.glob("pope_*.jsonl")):
-        for line in map(json.loads, split.read_text().splitlines()):
+    for split in SPLITS:
+        for line in map(json.loads, (coco / f"pope_{split}.jsonl").read_text().splitlines()):
             asked[coco / "images" / line["image"]].append(Question(line["text"], line["label"] == "yes"))
     return asked
 

@@ -57,21 +57,15 @@ INLINE ivec dot4(ivec sums, ivec unsigned_bytes, ivec signed_bytes) {
     return sums;
 }
 
-/* Four inputs of some rows, which are `stride` bytes apart, times those of a panel. */
-INLINE void multiply4(ivec *sums, const char *panel, const int8_t *x, int64_t stride, const int rows) {
-    const ivec low = *(const ivec *)panel, high = *(const ivec *)(panel + 4 * LANES);
-    UNROLLED for (int r = 0; r < rows; r++) {
-        const ivec four = (ivec)X86(set1_epi32)(*(const int32_t *)(x + r * stride));
-        sums[2 * r] = dot4(sums[2 * r], low, four), sums[2 * r + 1] = dot4(sums[2 * r + 1], high, four);
-    }
-}
+enum { UNSIGNED_PANEL, UNSIGNED_ROWS }; /* the other side is signed */
 
-/* The same for unsigned rows and a signed panel. */
-INLINE void multiply4_unsigned(ivec *sums, const char *panel, const int8_t *x, int64_t stride, const int rows) {
+/* Four inputs of some rows, which are `stride` bytes apart, times those of a panel. */
+INLINE void multiply4(ivec *sums, const char *panel, const int8_t *x, int64_t stride, const int rows, const int side) {
     const ivec low = *(const ivec *)panel, high = *(const ivec *)(panel + 4 * LANES);
     UNROLLED for (int r = 0; r < rows; r++) {
         const ivec four = (ivec)X86(set1_epi32)(*(const int32_t *)(x + r * stride));
-        sums[2 * r] = dot4(sums[2 * r], four, low), sums[2 * r + 1] = dot4(sums[2 * r + 1], four, high);
+        sums[2 * r] = side == UNSIGNED_ROWS ? dot4(sums[2 * r], four, low) : dot4(sums[2 * r], low, four);
+        sums[2 * r + 1] = side == UNSIGNED_ROWS ? dot4(sums[2 * r + 1], four, high) : dot4(sums[2 * r + 1], high, four);
     }
 }
 
@@ -214,7 +208,7 @@ INLINE void blocks_tile(Int8Tile t, vec *results, const int rows) {
         UNROLLED for (int k = 0; k < SPAN; k += 4, t.ahead += t.pace) {
             __builtin_prefetch(t.ahead, 0, 2);
             if (LANES == 16) __builtin_prefetch(t.ahead + 64, 0, 2);
-            multiply4(sums, t.panel + k * PANEL, t.x->bytes + k, sizeof(Block), rows);
+            multiply4(sums, t.panel + k * PANEL, t.x->bytes + k, sizeof(Block), rows, UNSIGNED_PANEL);
         }
         __builtin_prefetch(t.ahead - 1, 0, 2);
         const vec scales[2] = {WIDEN(t.panel + SPAN * PANEL), WIDEN(t.panel + SPAN * PANEL + 2 * LANES)};
@@ -232,7 +226,7 @@ INLINE void channels_tile(Int8Tile t, vec *results) {
 #pragma GCC unroll 2
         for (int k = 0; k < SPAN; k += 4, t.panel += 4 * PANEL, t.ahead += t.pace) {
             __builtin_prefetch(t.ahead, 0, 2);
-            multiply4_unsigned(sums, t.panel, t.x->bytes + k, sizeof(Block), TOKEN_ROWS);
+            multiply4(sums, t.panel, t.x->bytes + k, sizeof(Block), TOKEN_ROWS, UNSIGNED_ROWS);
         }
     }
     UNROLLED for (int r = 0; r < 2 * TOKEN_ROWS; r++)

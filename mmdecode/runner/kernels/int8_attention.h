@@ -129,7 +129,8 @@ APART void score(const Head *h, int64_t first, const char *panel, int64_t size, 
         const int8_t *bytes = h->key_bytes + j * width;
         ivec sums[2 * AT_ONCE];
         UNROLLED for (int r = 0; r < 2 * AT_ONCE; r++) sums[r] = (ivec)X86(set1_epi32)(keys[r / 2].start);
-        for (int64_t k = 0; k < size; k += 4) multiply4(sums, panel + k * PANEL, bytes + k, width, AT_ONCE);
+        for (int64_t k = 0; k < size; k += 4)
+            multiply4(sums, panel + k * PANEL, bytes + k, width, AT_ONCE, UNSIGNED_PANEL);
         UNROLLED for (int r = 0; r < 2 * AT_ONCE; r++) {
             scores[r] = floats(sums[r]) * (scales[r % 2] * keys[r / 2].scale) + keys[r / 2].bias;
             peak[r % 2] = (vec)X86(max_ps)(peak[r % 2], scores[r]);
@@ -160,7 +161,7 @@ APART void mix(const Head *h, int64_t first, const ivec *weights, int64_t size, 
         ivec sums[2 * AT_ONCE];
         UNROLLED for (int r = 0; r < 2 * AT_ONCE; r++) sums[r] = (ivec){0};
         for (int j = 0; j < KEYS / 4; j++, values += width)
-            multiply4(sums, (const char *)(weights + 2 * j), (const int8_t *)values, 4, AT_ONCE);
+            multiply4(sums, (const char *)(weights + 2 * j), (const int8_t *)values, 4, AT_ONCE, UNSIGNED_PANEL);
         UNROLLED for (int r = 0; r < 2 * AT_ONCE; r++)
             mixed[r] = mixed[r] * fade[r % 2] + floats(sums[r]) * share[r % 2];
     }
