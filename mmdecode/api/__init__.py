@@ -13,7 +13,8 @@ from mmdecode.core.context import MethodContext
 from mmdecode.core.contrast import contrast, plausible
 from mmdecode.core.controls import Ablation, CutOff, Sharpening
 from mmdecode.core.drafts import Guess, Proposer, Verification
-from mmdecode.core.method import Accept, Drafter, Dropper, Guard, Guide, Intervention, Method, Rewind, Search
+from mmdecode.core.guard import Accept, Guard, Rewind
+from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method, Search
 from mmdecode.core.model import Feature, ForwardContext, Runtime
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.params import SamplingParams

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from mmdecode.core.method import Accept, Guard, Rewind, WithSideRequests
+from mmdecode.core.guard import Accept, Guard, Rewind
+from mmdecode.core.method import WithSideRequests
 from mmdecode.core.state import RequestState
 from mmdecode.core.tree import Tree
 from mmdecode.engine.hooks import result_of

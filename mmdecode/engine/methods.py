@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from mmdecode.core.base import own_hook
 from mmdecode.core.context import MethodContext
-from mmdecode.core.method import Drafter, Dropper, Guard, Guide, Intervention, Method, Search
+from mmdecode.core.guard import Guard
+from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method, Search
 from mmdecode.core.model import Adapter, Feature
 from mmdecode.core.state import RequestState
 from mmdecode.errors import MMDecodeError, UnsupportedError, require

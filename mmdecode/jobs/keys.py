@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mmdecode.core.base import key_of, own_hook
-from mmdecode.core.method import Drafter, Dropper, Guard, Guide, Intervention, Method
+from mmdecode.core.guard import Guard
+from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method
 from mmdecode.core.notation import NO_KEY, outline
 
 

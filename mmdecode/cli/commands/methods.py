@@ -13,7 +13,8 @@ from mmdecode.utils.terminal import printable
 
 def describe(name: str) -> dict[str, Any]:
     from mmdecode.api import specs
-    from mmdecode.core.method import Drafter, Dropper, Guard, Guide, Intervention, Method
+    from mmdecode.core.guard import Guard
+    from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method
     from mmdecode.image_ar.masked import Filler, Sampler
 
     kind = specs.lookup(name)
