@@ -11,7 +11,8 @@ from mmdecode.version import __version__ as __version__
 moved.register()
 
 # Everything is imported on first use, so that `mmdecode --help` does not wait for torch.
-_PACKAGES = ("scoring", "jobs", "api", "hallucination", "speculative", "dropping", "image_ar", "training", "checking")
+_METHODS = ("hallucination", "verification", "speculative", "dropping", "image_ar")
+_PACKAGES = ("scoring", "jobs", "api", *_METHODS, "training", "checking")
 
 if TYPE_CHECKING:
     from mmdecode.api import *  # noqa: F403
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from mmdecode.scoring import *  # noqa: F403
     from mmdecode.speculative import *  # noqa: F403
     from mmdecode.training import *  # noqa: F403
+    from mmdecode.verification import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> Any:

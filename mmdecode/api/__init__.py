@@ -3,17 +3,19 @@
 from mmdecode.adapters.generators.base import TokenGenerator
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.answer import Answer, Stream
+from mmdecode.api.calibration import Calibration
 from mmdecode.api.chat import Chat
 from mmdecode.api.drawing import Picture
 from mmdecode.api.dropin import decoder, generate
 from mmdecode.api.loading import load, wrap
 from mmdecode.api.painter import Painter
 from mmdecode.api.vlm import VLM
+from mmdecode.core.claims import Claim
 from mmdecode.core.context import MethodContext
 from mmdecode.core.contrast import contrast, plausible
 from mmdecode.core.controls import Ablation, CutOff, Sharpening
 from mmdecode.core.drafts import Guess, Proposer, Verification
-from mmdecode.core.guard import Accept, Guard, Rewind
+from mmdecode.core.guard import Accept, Guard, Replace, Rewind
 from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method, Search
 from mmdecode.core.model import Feature, ForwardContext, Runtime
 from mmdecode.core.outputs import RequestOutput
@@ -37,8 +39,10 @@ __all__ = [
     "Ablation",
     "Accept",
     "Answer",
+    "Calibration",
     "Chat",
     "Choice",
+    "Claim",
     "CutOff",
     "Drafter",
     "Dropper",
@@ -60,6 +64,7 @@ __all__ = [
     "Picture",
     "Prompt",
     "Proposer",
+    "Replace",
     "Request",
     "RequestOutput",
     "RequestState",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from PIL.Image import Image
 
 from mmdecode.api.explain import ExplainedToken
+from mmdecode.core.claims import Claim
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.results import Stats
 
@@ -18,8 +19,9 @@ class Answer:
     tokens: list[int]  # the end token included
     stats: Stats
     seed: int
-    explanation: list[ExplainedToken] | None = None  # one per token, with `explain=True`
+    explanation: list[ExplainedToken] | None = None  # one per token that the model wrote, with `explain=True`
     kept: Image | None = None  # with `show_kept=True`: the patches that survived dropping, stage by stage
+    claims: list[Claim] | None = None  # with `Verify`: each thing that was named, its score and its fate
 
     def __str__(self) -> str:
         return self.text
@@ -32,6 +34,7 @@ class Stream:
         self, steps: Generator[list[RequestOutput], None, None], finish: Callable[[RequestOutput], Answer]
     ) -> None:
         self.answer: Answer | None = None
+        self.claims: list[Claim] = []  # those that `Verify` has made so far
         self._steps = steps
         self._finish = finish
 
@@ -41,6 +44,7 @@ class Stream:
     def __next__(self) -> str:
         for outputs in self._steps:
             for output in outputs:
+                self.claims = list(output.claims or ())
                 if output.finished:
                     self.answer = self._finish(output)
                 if output.new_text:

@@ -49,7 +49,7 @@ def generate(
     `model` may also be what `mm.load` or `mm.wrap` has returned, which brings its processor and `fast` along.
     `seed` is one number, or one per row. `processor` is needed only by methods that read or write text or raw
     images, and is otherwise loaded by the model's name. With `return_dict_in_generate`, the result also has
-    `stats` and `seeds`, one per request.
+    `stats`, `seeds` and `claims`, one per request.
     """
     with _ending(streamer):
         call = _Call(resolve(methods), seed, streamer, runtime, compile)
@@ -252,7 +252,7 @@ def _result(setup: HFGenerationSetup, rows: Sequence[RequestState], device: torc
     # If a guide left fewer distinct beams than were asked for, the last one is repeated.
     beams = [(row, row.beams[min(rank, len(row.beams) - 1)]) for row in rows if row.beams for rank in range(count)]
     prompts = rules.prompts.repeat_interleave(len(beams) // len(rows) or 1, 0).to(device)
-    tokens = [list(beam.tokens) for _, beam in beams] or [row.tokens for row in rows]
+    tokens = [list(beam.tokens) for _, beam in beams] or [row.shown() for row in rows]
     fill = setup.pad
     if beams and not fill:  # transformers' beam search pads with the end token when the padding id is 0
         fill = compat.first_end_token(config) or 0
@@ -275,5 +275,6 @@ def _result(setup: HFGenerationSetup, rows: Sequence[RequestState], device: torc
     else:
         output = GenerateDecoderOnlyOutput(**fields)
     output.stats = [row.stats for row in rows]
+    output.claims = [row.claims for row in rows]
     output.seeds = [row.request.seed for row in rows]
     return output

@@ -25,6 +25,8 @@ from mmdecode.engine.methods import check_methods
 from mmdecode.engine.tasks import check_length
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 
+MAX_CAPTION = 20_000  # characters, of one that is audited
+
 
 def check_max_side(max_side: object) -> None:
     require(max_side is None or (isinstance(max_side, int) and max_side > 0), "max_side must be 1 pixel or more.")
@@ -86,13 +88,21 @@ class InputProcessor:
         created = time.perf_counter()
         return self.request(self.prompt(images, question), seed, created=created, **fields)
 
+    def audit(self, prompt: Prompt, caption: str, **fields: Any) -> Request:
+        """A request in which the guards judge `caption`, and nothing is decoded."""
+        require(isinstance(caption, str), f"A caption is text, not {caption!r:.40}.")
+        require(
+            len(caption) <= MAX_CAPTION, f"A caption has {len(caption):,} characters; at most {MAX_CAPTION:,} work."
+        )
+        return self.request(prompt, answer=self.adapter.tokenize(caption), **{"seed": 0, **fields})
+
     def answer(self, output: RequestOutput) -> Answer:
         row, explanation = output.row, None
         if isinstance(row.request.annotate, TokenRecorder):
             explanation = explain(row, self.adapter.text)
             row.stats.counts["overridden"] = sum(token.overridden for token in explanation)
         kept = draw_kept(row) if self.show_kept else None
-        return Answer(output.text, row.tokens, row.stats, row.request.seed, explanation, kept)
+        return Answer(output.text, output.tokens, row.stats, row.request.seed, explanation, kept, output.claims)
 
     def _build(self, prompt: Prompt) -> Request:
         ids = torch.tensor([prompt.ids], device=self.adapter.device)

@@ -10,7 +10,7 @@ from dataclasses import MISSING
 from importlib.metadata import entry_points
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from mmdecode import dropping, hallucination, image_ar, speculative
+from mmdecode import dropping, hallucination, image_ar, speculative, verification
 from mmdecode.api.splitting import QUOTED, quote, split_methods, split_settings, unquote
 from mmdecode.core.method import Method
 from mmdecode.core.notation import is_plain, settings, show, written
@@ -26,7 +26,7 @@ _MOST_PLUSES = 8  # in a path without quotes
 
 
 def builtin() -> dict[str, type[Method]]:
-    packages = (hallucination, speculative, dropping, image_ar)
+    packages = (hallucination, verification, speculative, dropping, image_ar)
     exports = (getattr(package, name) for package in packages for name in package.__all__)
     return {kind.__name__.lower(): kind for kind in exports if isinstance(kind, type) and issubclass(kind, Method)}
 

@@ -11,6 +11,7 @@ from mmdecode import compat
 from mmdecode.adapters import adapt
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.answer import Answer, Stream
+from mmdecode.api.calibration import Calibration, calibrate
 from mmdecode.api.call import ONE_CALL, Call
 from mmdecode.api.chat import Chat
 from mmdecode.api.fast import choose
@@ -21,8 +22,9 @@ from mmdecode.core.approximation import EXACT, Approximation, FastOptions
 from mmdecode.core.noise import Seed, row_seeds
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
-from mmdecode.defaults import DEFAULT_PROMPT
+from mmdecode.defaults import DEFAULT_PROMPT, DETAILED_PROMPT, MARK
 from mmdecode.errors import require
+from mmdecode.verification import Verify
 
 
 class VLM:
@@ -91,6 +93,20 @@ class VLM:
         """`ask`, in pieces of text. Nothing runs in the background: each piece is decoded when it is asked for."""
         call = Call(self.adapter, False, replace(ONE_CALL, detokenize=True), **options)
         return Stream(call.engine.steps([call.ask(image, prompt, row_seeds(seed, 1)[0])]), call.answer)
+
+    def audit(self, image: Images, caption: str, *, methods: Methods = MARK, **options: Any) -> Answer:
+        """Check a caption that was written elsewhere. With `methods="verify"`, what is denied is also taken out."""
+        call = Call(self.adapter, False, methods=methods, **options)
+        prompt = call.prompt(image, DEFAULT_PROMPT)
+        require(prompt.images, "An audit needs the image that the caption is about.")
+        (output,) = call.run([call.audit(prompt, caption)])
+        return call.answer(output)
+
+    def calibrate(
+        self, images: Sequence[Any], prompt: str = DETAILED_PROMPT, *, method: Verify | str = "verify", **options: Any
+    ) -> Calibration:
+        """Find `Verify`'s threshold for this model from some varied photos, which need no labels."""
+        return calibrate(self.adapter, images, prompt, method, options)
 
     def chat(self, *, seed: Seed = None, **options: Any) -> Chat:
         """Begin a conversation that keeps its cache. It takes the options of `ask`."""

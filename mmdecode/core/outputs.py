@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from mmdecode.core.claims import Claim
 from mmdecode.core.request import RequestId
 from mmdecode.core.results import Stats
 from mmdecode.core.state import RequestState
@@ -28,7 +29,7 @@ class RequestOutput:
     @property
     def tokens(self) -> list[int]:
         """The whole answer, once it is finished."""
-        return self.row.tokens
+        return self.row.shown()
 
     @property
     def text(self) -> str:
@@ -37,5 +38,10 @@ class RequestOutput:
 
     @property
     def notes(self) -> list[Any]:
-        """What the request's `annotate` returned for each token."""
+        """What the request's `annotate` returned for each token that the model wrote."""
         return self.row.notes
+
+    @property
+    def claims(self) -> list[Claim] | None:
+        """The things that `Verify` has checked so far; `None` without it."""
+        return self.row.claims

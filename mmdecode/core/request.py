@@ -30,6 +30,7 @@ class Request:
     place: int = 0  # its row in the batch that `processors` were made for
     made_for: tuple[Prompt, SamplingParams] | None = None  # if known, so that changing either is noticed
     created: float = field(default_factory=time.perf_counter)
+    answer: Sequence[int] | None = None  # tokens written elsewhere. The guards judge them, and nothing is decoded
 
     # `Engine.add` fills in what was left open, so a hook can rely on all of these.
 

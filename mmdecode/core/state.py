@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from mmdecode.core.claims import Claim
 from mmdecode.core.context import MethodContext
 from mmdecode.core.encoder_cache import recall
 from mmdecode.core.noise import derive
@@ -19,6 +20,14 @@ from mmdecode.core.results import Beam, Choice, Stats
 from mmdecode.core.tree import Tree
 
 T = TypeVar("T")
+
+
+class Replacement(NamedTuple):
+    """The reader gets `tokens` for those of the model's from `start` to `stop`."""
+
+    start: int
+    stop: int
+    tokens: Sequence[int]
 
 
 class Segment(PromptState):
@@ -52,6 +61,8 @@ class RequestState:
         self._kept: list[int] | None = None  # the cached nodes still alive, numbered as the cache has them
         self._settling = 0  # how many of those have left the tree for the trunk
         self.banned: dict[int, set[int]] = {}  # per position, the tokens that guards have taken back
+        self.replacements: list[Replacement] = []  # by a guard, in order
+        self.claims: list[Claim] | None = None  # by a guard that checks the things named
         self.interrupt: Callable[[RequestState], bool] | None = None  # asked after each token: must decoding wait?
 
         self.branches: list[range] = []  # per guide, the numbers of its branches; 0 is the main one
@@ -69,6 +80,18 @@ class RequestState:
     def trunk(self) -> int:
         """How many tokens are settled."""
         return len(self.settled)
+
+    def shown(self, length: int | None = None) -> list[int]:
+        """What the reader gets for `tokens`, or for the first `length` of them."""
+        length = len(self.tokens) if length is None else length
+        shown: list[int] = []
+        done = 0
+        for start, stop, tokens in self.replacements:
+            if stop > length:
+                return shown + self.tokens[done : min(start, length)]
+            shown += [*self.tokens[done:start], *tokens]
+            done = stop
+        return shown + self.tokens[done:length]
 
     def own(self, key: Hashable, make: Callable[[], T]) -> T:
         """`state[key]`, made on first use and typed by `make`."""

@@ -162,7 +162,9 @@ class Engine:
         if group.branches:  # it has been here before
             self._embed(group)
         else:
-            group.task = tasks.prepare(group, self.executor)
+            given = group.request.answer
+            executor = self.executor
+            group.task = tasks.prepare(group, executor) if given is None else tasks.audit(group, given, executor)
             self._side_requests.advance(group, self._submit)
 
     def _embed(self, group: SequenceGroup) -> None:

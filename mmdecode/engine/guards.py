@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from mmdecode.core.guard import Accept, Guard, Rewind
+from mmdecode.core.guard import Accept, Guard, Replace, Rewind
 from mmdecode.core.method import WithSideRequests
-from mmdecode.core.state import RequestState
+from mmdecode.core.state import Replacement, RequestState
 from mmdecode.core.tree import Tree
 from mmdecode.engine.hooks import result_of
 from mmdecode.errors import MMDecodeError, require
@@ -36,13 +36,18 @@ class GuardState:
         while (at := self.pending(row)) is not None:
             guard, span = self.guards[at], slice(self.accepted[at], len(row.tokens))
             verdict = yield from result_of(guard.judge(row, span))
-            if not isinstance(verdict, Accept | Rewind):
-                raise MMDecodeError(f"{guard.name}.judge must return mm.Accept() or mm.Rewind(length).")
-            if isinstance(verdict, Rewind):
+            self._due = [other for other in self._due if other != at]
+            if isinstance(verdict, Accept):
+                self.accepted[at] = span.stop
+            elif isinstance(verdict, Replace):
+                self.accepted[at] = _replace(row, guard, span, verdict)
+            elif isinstance(verdict, Rewind):
                 self._rewind(row, guard, span, verdict)
                 rewound(verdict.length)
-            if isinstance(verdict, Accept) or verdict.finish:
-                self.accepted[at] = len(row.tokens)
+                if verdict.finish:
+                    self.accepted[at] = len(row.tokens)
+            else:
+                raise MMDecodeError(f"{guard.name}.judge must return mm.Accept(), mm.Rewind or mm.Replace.")
         self._due = []
 
     def _rewind(self, row: RequestState, guard: Guard, span: slice, verdict: Rewind) -> None:
@@ -67,5 +72,22 @@ class GuardState:
         row.tree = Tree()
         row.stats.new_tokens = length
         row.stats.finish_reason = "stop" if verdict.finish else ""
-        self.accepted = [min(accepted, length) for accepted in self.accepted]
         self._due = []
+
+        # A replacement stands or falls as a whole, so its guard judges again from where it began.
+        undone = min([length, *(own.start for own in row.replacements if own.stop > length)])
+        row.replacements = [own for own in row.replacements if own.stop <= length]
+        limits = [undone if own.replaces else length for own in self.guards]
+        self.accepted = [min(pair) for pair in zip(self.accepted, limits, strict=True)]
+
+
+def _replace(row: RequestState, guard: Guard, span: slice, verdict: Replace) -> int:
+    """Returns how many tokens of the answer the guard has now dealt with."""
+    require(guard.replaces, f"{guard.name} must say `replaces = True` before it may return mm.Replace.")
+    stop: int = span.stop if verdict.stop is None else verdict.stop
+    require(
+        span.start < stop <= span.stop,
+        f"{guard.name} replaced the answer up to {stop} tokens, and may stop between {span.start + 1} and {span.stop}.",
+    )
+    row.replacements.append(Replacement(span.start, stop, tuple(verdict.tokens)))
+    return stop

@@ -56,6 +56,7 @@ class Intake:
                 f"{methods.guards[0].name} takes tokens back, which your own logits processors and stopping criteria, "
                 "and output_scores, cannot follow. Leave one of them out."
             )
+        require(request.answer is None or methods.guards, "A given answer needs a guard to judge it, such as verify.")
         return request, methods
 
     def accept(self, id: RequestId, request: Request, depth: int) -> SequenceGroup:

@@ -82,6 +82,7 @@ class MethodGroup:
         self.guides = [method for method in self.methods if isinstance(method, Guide)]
         self.droppers = [method for method in self.methods if isinstance(method, Dropper)]
         self.guards = [method for method in self.methods if isinstance(method, Guard)]
+        _at_most_one([guard for guard in self.guards if guard.replaces], "each rewrite the answer")
 
         depth = context.adapter.depth
         self.interventions = [

@@ -123,7 +123,7 @@ class SequenceGroup:
     def news(self) -> RequestOutput | None:
         """What the caller has not been handed yet."""
         finished = self.status is Status.FINISHED
-        tokens = self.row.tokens[self.sent : self.final_tokens]
+        tokens = self.row.shown(self.final_tokens)[self.sent :]
         if not tokens and not finished:
             return None
         self.sent += len(tokens)

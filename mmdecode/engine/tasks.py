@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Hashable, Sequence
 
 from mmdecode.core.method import WithSideRequests
@@ -52,6 +53,21 @@ def prepare(group: SequenceGroup, executor: Executor) -> WithSideRequests[None]:
     executor.embed(group)
 
 
+def audit(group: SequenceGroup, answer: Sequence[int], executor: Executor) -> WithSideRequests[None]:
+    """Have the guards judge an answer that was written elsewhere, as if the model had just finished it."""
+    row = group.row
+
+    def rewound(length: int) -> None:
+        require(row.finished, "A guard asked for an answer to be written again, but that answer was given.")
+        group.methods.rewind(row, length)
+
+    yield from prepare(group, executor)
+    row.tokens = list(answer)
+    row.stats.finish_reason = "end"
+    yield from group.guards.review(row, rewound)
+    row.stats.seconds = time.perf_counter() - group.request.created
+
+
 def start(group: SequenceGroup, executor: Executor) -> None:
     """After the first prefill: note what it made, and let the guides set up their state."""
     row, main = group.row, group.row.prefills[0]
@@ -94,7 +110,7 @@ class SideRequests:
                 child.is_paid_for = True
                 group.row.stats.passes += child.row.stats.passes
                 group.row.stats.count("side_passes", child.row.stats.passes)
-        outputs = [child.output(child.row.tokens) for child in group.awaited]
+        outputs = [child.output(child.row.shown()) for child in group.awaited]
         return outputs[0] if isinstance(group.asked, Request) else outputs
 
     def _spawn(self, group: SequenceGroup, submit: Submit) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from mmdecode.adapters.vision import VisionAdapter
@@ -38,7 +39,11 @@ class Wording:
         """A model's own words may spell a placeholder, which would stand for no image."""
         return tuple(token for token in self.adapter.tokenize(text) if token not in self.adapter.placeholders)
 
-    @property
+    @cached_property
+    def closing(self) -> str:
+        return closing(self.adapter)
+
+    @cached_property
     def gap(self) -> str:
         """The white space that the template puts after an image."""
         after = self.adapter.text(self.prompt.ids[self.end :])
@@ -48,7 +53,7 @@ class Wording:
     def question(self) -> str:
         """The user's words after the images or, if there are none, everything before."""
         ids, text = self.prompt.ids, self.adapter.text
-        suffix = text(self.adapter.tokenize(closing(self.adapter))).strip()
+        suffix = text(self.adapter.tokenize(self.closing)).strip()
         return text(ids[self.end :]).strip().removesuffix(suffix).strip() or text(ids[: self.spans[0].start]).strip()
 
     def preceded_by(self, text: str) -> Prompt:
@@ -56,14 +61,15 @@ class Wording:
         ids, added = self.prompt.ids, self.tokenize(self.gap + text if self.gap else text + "\n")
         return self.adapter.reworded(replace(self.prompt, ids=ids[: self.end] + added + ids[self.end :]))
 
-    def asking(self, text: str, image: int | None = None) -> Prompt:
-        """Another question in the same frame, about all the images or about one."""
+    def asking(self, text: str, image: int | None = None, opening: str = "") -> Prompt:
+        """Another question in the same frame, about all the images or about one. `opening` begins its answer."""
         ids, images = self.prompt.ids[: self.end], self.prompt.images
         if image is not None:
             self._check_apart()
             ids = ids[: self.spans[0].start] + ids[self.spans[image]] + ids[self.spans[-1].stop :]
             images = (images[image],)
-        ids += self.tokenize(self.gap + text + closing(self.adapter))
+        space = " " if opening and not self.closing[-1:].isspace() else ""
+        ids += self.tokenize(self.gap + text + self.closing + space + opening)
         return self.adapter.reworded(replace(self.prompt, ids=ids, images=images))
 
     def without_images(self, stand_ins: Sequence[tuple[int, ...]] | None = None) -> Prompt:
@@ -100,7 +106,7 @@ def side_request(
     else:
         message = {"role": "user", "content": [{"type": "text", "text": text}]}
         prompt = VisionAdapter.of(row.engine.adapter).chat([message], [])
-    return _plain(row, prompt, max_new_tokens, annotate=annotate)
+    return plain_request(row, prompt, max_new_tokens, annotate=annotate)
 
 
 def shared_answer(row: RequestState, prompt: Prompt, length: int) -> WithSideRequests[str]:
@@ -109,11 +115,12 @@ def shared_answer(row: RequestState, prompt: Prompt, length: int) -> WithSideReq
     key = ("answer", prompt.ids, *(visual.key for visual in prompt.images), length, row.request.end_tokens)
     text: str | None = None if memory is None else memory.get(key)
     if text is None:
-        text = (yield _plain(row, prompt, length, share_key=key)).text
+        text = (yield plain_request(row, prompt, length, share_key=key)).text
         if memory is not None:
             memory.put(key, text)
     return str(text)
 
 
-def _plain(row: RequestState, prompt: Prompt, length: int, **fields: Any) -> Request:
+def plain_request(row: RequestState, prompt: Prompt, length: int, **fields: Any) -> Request:
+    """For a greedy answer with no method. `fields` are those of `Request`."""
     return Request(prompt, SamplingParams(length, end_tokens=row.request.end_tokens), **fields)

@@ -43,6 +43,7 @@ def describe(settings: Settings, methods: Sequence[str]) -> dict[str, Any]:
             "prompt_template": settings.prompt_template,
             **{name: getattr(settings, name) for name in ("id_field", "image_field", "prompt_field")},
             **settings.fast_options,
+            **({"audit": True, "answer_field": settings.answer_field} if settings.audit else {}),
             **{name: value for name, value in sorted(settings.options.items()) if name not in _ONLY_SPEED},
         }
     )

@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.manifest import DECISIVE, RESUMABLE, Manifest
 from mmdecode.jobs.plan import Plan
+from mmdecode.jobs.tasks import output_names
 from mmdecode.utils.files import atomic_write, naming_errors
 
 _TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
@@ -50,6 +51,8 @@ class Journal:
 
     def append(self, number: int, result: Mapping[str, Any]) -> None:
         fields, origin = self.plan.head(number)
+        if "claims" in result:  # only some methods write these, so only then must an input's field make way
+            fields = dict(zip(output_names(tuple(fields), ("claims",)), fields.values(), strict=True))
         self.write(encode({**fields, **result, **origin}))
 
     def write(self, data: bytes) -> None:

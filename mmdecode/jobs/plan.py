@@ -90,11 +90,11 @@ class Plan:
         content = fingerprint(fields, labels)
         key = fingerprint(content, self._count(content))
         head = dict(zip(tasks.output_names(tuple(fields)), fields.values(), strict=True))
-        if settings.prompt is None and question is None:
+        if settings.prompt is None and question is None and not settings.audit:
             head.setdefault("prompt", tasks.common_prompt(settings))
         elif settings.prompt is not None and "prompt" not in head:
             head["prompt"] = settings.prompt
-        task = [prompt, identity, tasks.is_yes_no(record, prompt, settings)]
+        task = [prompt, identity, tasks.is_yes_no(record, prompt, settings), tasks.caption_of(record, settings)]
         if isinstance(subtask := record.fields.get("category"), str):  # MME keeps each subtask's images apart
             folders = (*folders, folders[0] / subtask)
         group, mark = self._group(record, names, folders)

@@ -49,6 +49,9 @@ class Settings:
     encoder_precision: str | None = None
     decoder_precision: str | None = None
 
+    audit: bool = False  # have the guards check the records' own answers, and write none
+    answer_field: str | None = None
+
     def __post_init__(self) -> None:
         for name in ("limit", "batch_size", "cache_mb", "workers"):
             value = getattr(self, name)
@@ -61,6 +64,7 @@ class Settings:
             "--workers counts Ray's workers, so it needs --backend ray. For accelerate, use its --num_processes.",
         )
         require(self.prompt is None or self.prompt_field is None, "Give --prompt or --prompt-field, not both.")
+        require(self.audit or self.answer_field is None, "answer_field names captions to check. Add audit=True.")
         require(self.draft is not False or not self.draft_table, "--draft-table needs drafting. Leave out --no-draft.")
         if not self.named:
             require(
@@ -94,7 +98,7 @@ class Settings:
 
     @property
     def fields(self) -> Fields:
-        return Fields(id=self.id_field, image=self.image_field, prompt=self.prompt_field)
+        return Fields(self.id_field, self.image_field, self.prompt_field, answer=self.answer_field, answers=self.audit)
 
     @property
     def _asked(self) -> FastOptions:

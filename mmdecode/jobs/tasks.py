@@ -37,6 +37,7 @@ class Task:
     prompt: str
     identity: str  # what its seed is made from
     yes_no: bool
+    caption: str | None = None  # the answer that an audit checks
 
 
 def fingerprint(*parts: object) -> str:
@@ -45,7 +46,7 @@ def fingerprint(*parts: object) -> str:
 
 def question_of(record: Record, settings: Settings) -> str | None:
     """The record's own question, unless it has no such field or the run has one for all."""
-    if settings.prompt is not None:
+    if settings.prompt is not None or settings.audit:
         return None
     question = settings.fields.get(record, "prompt")
     if settings.fields.name(record, "prompt") is None:
@@ -59,6 +60,20 @@ def question_of(record: Record, settings: Settings) -> str | None:
     require(not is_blank(question), f"{record.where}: the question is empty.")
     require(isinstance(question, str), f"{record.where}: the question must be text, not {question!r:.40}.")
     return _PLACEHOLDER.sub("", question)
+
+
+def caption_of(record: Record, settings: Settings) -> str | None:
+    """The record's own answer, if the run is an audit."""
+    if not settings.audit:
+        return None
+    caption = settings.fields.get(record, "answer")
+    require(
+        settings.fields.name(record, "answer"),
+        f"{record.where}: no field has a usual name for the caption. Name one of {', '.join(record.fields)} "
+        "with --answer-field.",
+    )
+    require(isinstance(caption, str), f"{record.where}: the caption must be text, not {caption!r:.40}.")
+    return str(caption)
 
 
 def common_prompt(settings: Settings) -> str:
@@ -124,11 +139,11 @@ def jsonable(value: Any) -> Any:
 
 
 @lru_cache(maxsize=256)
-def output_names(names: tuple[str, ...]) -> list[str]:
+def output_names(names: tuple[str, ...], own: tuple[str, ...] = _OWN) -> list[str]:
     """An input's field names, with `input_` before those that a run would otherwise overwrite."""
     renamed = []
     for name in names:
-        if plain(name) in _OWN:
+        if plain(name) in own:
             name = f"input_{plain(name)}"
             while name in names or name in renamed:
                 name = f"input_{name}"

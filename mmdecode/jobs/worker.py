@@ -1,27 +1,22 @@
 """Answering tasks on one model. Every way of running, in one process or many, goes through this class."""
 
-import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.call import Call
 from mmdecode.api.vlm import VLM
 from mmdecode.core.encoder_cache import EncoderCache
-from mmdecode.core.host import send
 from mmdecode.core.method import Method
 from mmdecode.core.noise import derive
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
-from mmdecode.core.results import Choice
 from mmdecode.engine.config import EngineConfig
 from mmdecode.errors import MMDecodeError, is_out_of_memory, require
+from mmdecode.hallucination.margin import Margin
 from mmdecode.jobs.prompts import Prompts
 from mmdecode.jobs.settings import Settings
 from mmdecode.jobs.tasks import Task, jsonable
@@ -52,29 +47,6 @@ def with_table(methods: Sequence[Method], settings: Settings) -> list[Method]:
     folder = os.path.dirname(os.path.abspath(settings.draft_table))
     require(os.access(folder, os.W_OK), f"Cannot write the draft table: {folder} is missing or read-only.")
     return list(methods) if ngram in methods else [*methods, ngram]
-
-
-class Margin:
-    """How far the first token favours yes over no, in nats."""
-
-    def __init__(self, adapter: VisionAdapter) -> None:
-        spelt = [
-            [adapter.tokenize(space + form) for form in (word, word.title(), word.upper()) for space in ("", " ")]
-            for word in ("yes", "no")
-        ]
-        yes, no = ({ids[0] for ids in forms if len(ids) == 1} or {ids[0] for ids in forms} for forms in spelt)
-        self.tokens = [send(sorted(own), adapter.device).long() for own in (yes - no, no - yes)]
-
-    def __call__(self, choice: Choice) -> Tensor | None:
-        if choice.position:
-            return None
-        both = torch.stack([choice.guided, choice.logits])
-        return both[:, self.tokens[0]].logsumexp(1) - both[:, self.tokens[1]].logsumexp(1)
-
-    @staticmethod
-    def read(note: Tensor) -> float | None:
-        """After the guides; or the model's own where a guide has ruled a word out, since JSON has no infinity."""
-        return next((round(value, 4) for value in note.tolist() if math.isfinite(value)), None)
 
 
 class Worker:
@@ -157,21 +129,23 @@ class Worker:
     def _request(self, entry: PreparedTask) -> Request:
         task = entry.item
         prompt, content = entry.result()
-        return self.call.request(
-            prompt,
-            self.seed(task),
-            created=entry.start_time(),
-            tag=task.number,
-            image_seed=derive(self.settings.seed or 0, "photo", content),
-            annotate=self._margin if task.yes_no else None,
-        )
+        fields: dict[str, Any] = {
+            "seed": self.seed(task),
+            "created": entry.start_time(),
+            "tag": task.number,
+            "image_seed": derive(self.settings.seed or 0, "photo", content),
+        }
+        if task.caption is not None:
+            return self.call.audit(prompt, task.caption, **fields)
+        return self.call.request(prompt, annotate=self._margin if task.yes_no else None, **fields)
 
     def _result(self, output: RequestOutput) -> dict[str, Any]:
         request = output.row.request
         if output.error is not None:
             return _failure(output.error, request.seed)
         margin = {"margin": Margin.read(output.notes[0])} if request.annotate and output.notes else {}
-        return {"answer": output.text, **margin, "seed": request.seed, "stats": jsonable(dict(output.stats))}
+        claims = {} if output.claims is None else {"claims": jsonable([*map(asdict, output.claims)])}
+        return {"answer": output.text, **margin, **claims, "seed": request.seed, "stats": jsonable(dict(output.stats))}
 
 
 def _failure(error: Exception, seed: int) -> dict[str, Any]:

@@ -1,0 +1,33 @@
+"""Reading a yes or a no from an answer's first token."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core.host import send
+from mmdecode.core.results import Choice
+
+
+class Margin:
+    """How far the first token favours yes over no, in nats."""
+
+    def __init__(self, adapter: VisionAdapter) -> None:
+        spelt = [
+            [adapter.tokenize(space + form) for form in (word, word.title(), word.upper()) for space in ("", " ")]
+            for word in ("yes", "no")
+        ]
+        yes, no = ({ids[0] for ids in forms if len(ids) == 1} or {ids[0] for ids in forms} for forms in spelt)
+        self.tokens = [send(sorted(own), adapter.device).long() for own in (yes - no, no - yes)]
+
+    def __call__(self, choice: Choice) -> Tensor | None:
+        if choice.position:
+            return None
+        both = torch.stack([choice.guided, choice.logits])
+        return both[:, self.tokens[0]].logsumexp(1) - both[:, self.tokens[1]].logsumexp(1)
+
+    @staticmethod
+    def read(note: Tensor) -> float | None:
+        """After the guides; or the model's own where a guide has ruled a word out, since JSON has no infinity."""
+        return next((round(value, 4) for value in note.tolist() if math.isfinite(value)), None)

@@ -1,0 +1,44 @@
+"""The last sentence, which spends the room that withholding has freed on confirmed things that the answer lacks."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from mmdecode.core.claims import Claim
+from mmdecode.verification.review import Scored
+from mmdecode.verification.words import tagged
+
+_WITH_A_CONSONANT_SOUND = ("uni", "use", "ute", "uri", "eu", "one")
+_MODIFIERS = r"(?:(?!of |and |with )[\w,-]+ ){0,2}"  # between an article and its noun
+
+
+def is_named(thing: str, text: str) -> bool:
+    """Whether `text` has the last word of `thing`, in the singular or the plural."""
+    stem = re.escape(re.sub(r"e?s$", "", thing.lower().split()[-1]))
+    return bool(re.search(rf"\b{stem}(?:e|s|es|ses)?\b", text.lower()))
+
+
+def lost_phrases(claims: Sequence[Claim]) -> Iterator[tuple[str, str, float]]:
+    """The article, name and score of each omitted thing. A mass noun has no sure article, and is passed over."""
+    for claim in claims:
+        if claim.fate == "omitted":
+            name = claim.thing.lower()
+            if tagged(name)[-1].is_plural:
+                yield "", name, claim.score
+            elif re.search(
+                rf"\ban? (?:[\w,-]+ ){{0,2}}{re.escape(name)}\b(?<! of {re.escape(name)})", claim.sentence.lower()
+            ):
+                yield article(name), name, claim.score
+
+
+def article(name: str) -> str:
+    return "an " if name[0] in "aeiou" and not name.startswith(_WITH_A_CONSONANT_SOUND) else "a "
+
+
+def closing_sentence(phrases: Mapping[str, tuple[str, float]], is_first: bool) -> tuple[str, Scored]:
+    """`phrases` gives each thing's article and score."""
+    text, scored = "The image shows " if is_first else "The image also shows ", {}
+    for number, (name, (own_article, score)) in enumerate(phrases.items(), 1):
+        text += own_article
+        scored[len(text), len(text) + len(name)] = score
+        text += name + ("." if number == len(phrases) else " and " if number == len(phrases) - 1 else ", ")
+    return text, scored
