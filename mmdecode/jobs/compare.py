@@ -19,7 +19,9 @@ from mmdecode.jobs.tasks import fingerprint, jsonable, output_names
 from mmdecode.records import Fields, Record
 from mmdecode.scoring import benchmark as scoring
 from mmdecode.scoring import report
+from mmdecode.scoring.chair import Chair
 from mmdecode.scoring.comparison import Answers, analyse, with_yes_bias
+from mmdecode.scoring.cutting import Cuts
 from mmdecode.scoring.entries import Entry, Paths, as_question, photo_key
 from mmdecode.scoring.scorers import lookup
 from mmdecode.utils.files import atomic_write, refusing_long_names
@@ -80,7 +82,7 @@ def compare(
         from mmdecode.core.encoder_cache import EncoderCache
         from mmdecode.core.method import Drafter
         from mmdecode.jobs.compare_clock import Clock, whole_lines
-        from mmdecode.jobs.compare_sets import contenders
+        from mmdecode.jobs.compare_sets import contenders, greedy
 
         chosen = contenders(sets, specs.resolve(methods), given.options, controls)
         folder, page = _places(output, benchmark.lower(), plan, chosen[0].keys)
@@ -125,10 +127,16 @@ def compare(
         for own, found, file in zip(chosen, lines, files, strict=True)
     ]
     answers = with_yes_bias(scorer, answers) if controls else answers
+    curve = {}
+    if isinstance(scorer, Chair) and (source := greedy(chosen)):
+        cuts = Cuts(scorer, answers[chosen.index(source)], "greedy")
+        answers += cuts.controls(answers) if controls else []
+        curve = {"curve": cuts.curve()}
     result = {
         "version": VERSION,
         "benchmark": benchmark.lower(),
         **analyse(scorer, answers),
+        **curve,
         "failed": len({number for found in lines for number, line in found.items() if "answer" not in line}),
         "protocol": _protocol(Manifest(files[0]).stored, scorer, prompt),
         "notes": scorer.notes,

@@ -32,6 +32,7 @@ OPTIONS: dict[str, type] = {
     **dict.fromkeys(("system", "runtime"), str),
 }
 _SAMPLING = ("top_k", "top_p", "min_p")
+_SEARCH = ("temperature", "num_beams", *_SAMPLING)
 _OPTION = re.compile(r"\s*[\w-]+\s*=")
 
 
@@ -59,6 +60,11 @@ class Contender:
         """Its methods' keys. A method without one equals only itself."""
         pairs = zip(self.methods, self.keys, strict=True)
         return [id(method) if key.endswith(NO_KEY) else key for method, key in pairs]
+
+    @property
+    def samples(self) -> bool:
+        temperature = self.options.get("temperature", self.options.get("do_sample"))
+        return bool(temperature and self.options.get("do_sample", True))
 
     def equals(self, other: Contender) -> bool:
         return (self.identities, self.options) == (other.identities, other.options)
@@ -101,6 +107,16 @@ def contenders(sets: Sets, common: Sequence[Method], options: Mapping[str, Any],
             if not control.equals(contender) and control is not lineup.baseline:
                 contender.controls = list(dict.fromkeys([*contender.controls, control.name]))
     return lineup.found
+
+
+def greedy(chosen: Sequence[Contender]) -> Contender | None:
+    """The baseline, if it decodes greedily; or else the set that differs from it only in doing so."""
+
+    def rest(own: Contender) -> tuple[list[object], dict[str, Any]]:
+        return own.identities, {key: value for key, value in own.options.items() if key not in _SEARCH}
+
+    alike = (own for own in chosen if rest(own) == rest(chosen[0]))
+    return next((own for own in alike if not own.samples and "num_beams" not in own.options), None)
 
 
 class _Lineup:
@@ -151,8 +167,7 @@ def _spellings(name: str) -> Iterator[str]:
 
 def _controls(methods: Sequence[Method], changes: Mapping[str, Any], options: Mapping[str, Any]) -> Iterator[_Wanted]:
     """What else could explain a set's gain (Yin et al., arXiv 2504.10020)."""
-    search = ("temperature", "num_beams", *_SAMPLING)
-    rest = {key: value for key, value in changes.items() if key not in search}
+    rest = {key: value for key, value in changes.items() if key not in _SEARCH}
     suffix = "".join(f", {key}={value}" for key, value in rest.items())
     yield _Wanted(f"greedy{suffix}", {**rest, "temperature": 0.0, "num_beams": 1})
     width = next((method.beam_width for method in methods if method.beam_width), options.get("num_beams", 1))

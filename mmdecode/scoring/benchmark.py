@@ -62,6 +62,8 @@ class Settings:
 class Benchmark(ABC):
     title: ClassVar[str]
     columns: ClassVar[tuple[Column, ...]]  # the first that a score has is its headline
+    totals: ClassVar[tuple[Column, ...]] = ()  # scores of several groups together
+    paired: ClassVar[tuple[str, ...]] = ()  # scores to read side by side, and whose relative changes are given
     takes: ClassVar[tuple[str, ...]]  # which of the optional settings apply
 
     def __init__(self, settings: Settings) -> None:

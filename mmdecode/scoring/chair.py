@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.scoring.benchmark import Benchmark, Column, Tally, Totals, ratio
 from mmdecode.scoring.coco import Annotations, listed_objects, object_names
@@ -26,6 +28,7 @@ class Chair(Benchmark):
         Column("repetition", "Repeats", -1),
         Column("cut_off", "Cut off"),
     )
+    paired = ("chair_s", "chair_i", "recall")
 
     @cached_property
     def synonyms(self) -> Synonyms:
@@ -74,6 +77,9 @@ class Chair(Benchmark):
 
     def _count(self, entry: Entry) -> Tally:
         words = self.synonyms.words(entry.answer)
+        return {**self.object_counts(entry, words), **style(entry, words)}
+
+    def object_counts(self, entry: Entry, words: list[Token]) -> Tally:
         mentions = self._mentions(entry, words)
         wrong = sum(mention.hallucinated for mention in mentions)
         return {
@@ -82,7 +88,6 @@ class Chair(Benchmark):
             "mentions": len(mentions),
             "recalled": len({mention.name for mention in mentions if not mention.hallucinated}),
             "objects": len(entry.label),
-            **style(entry, words),
         }
 
     def metrics(self, totals: Totals) -> dict[str, Any]:
@@ -95,9 +100,41 @@ class Chair(Benchmark):
         }
 
 
+class Growth:
+    """A caption's counts as it grows word by word."""
+
+    def __init__(self, chair: Chair, entry: Entry) -> None:
+        self.words = chair.synonyms.words(entry.answer)
+        # Only an object's name changes the counts of objects. It may undo one: "toilet" makes a "seat" no chair.
+        self._steps = [0, *(end for end, token in enumerate(self.words, 1) if token.word in chair.synonyms.classes)]
+        tallies = [chair.object_counts(entry, self.words[:end]) for end in self._steps]
+        self._counts = {key: np.array([tally[key] for tally in tallies]) for key in tallies[0]}
+
+    @property
+    def turns(self) -> list[int]:
+        """The lengths at which recall changes."""
+        return [self._steps[place + 1] for place in np.flatnonzero(np.diff(self._counts["recalled"]))]
+
+    def at(self, lengths: np.ndarray) -> dict[str, np.ndarray]:
+        """The tally of the caption's first words, for each of `lengths`."""
+        steps = np.searchsorted(self._steps, lengths, "right") - 1
+        words = np.minimum(lengths, len(self.words))
+        grams = np.maximum(words - _GRAM + 1, 0)
+        first_uses: dict[tuple[str, ...], int] = {}
+        for place, gram in enumerate(_grams(self.words)):
+            first_uses.setdefault(gram, place)
+        distinct = np.searchsorted(list(first_uses.values()), grams)
+        objects = {key: counts[steps] for key, counts in self._counts.items()}
+        return {**objects, "captions": np.ones_like(words), "words": words, "grams": grams, "repeats": grams - distinct}
+
+
+def _grams(words: Sequence[Token]) -> list[tuple[str, ...]]:
+    return [tuple(token.word for token in words[start : start + _GRAM]) for start in range(len(words) - _GRAM + 1)]
+
+
 def style(entry: Entry, words: Sequence[Token]) -> Tally:
     """Counts that show whether a caption scores well by saying little, or by saying it again."""
-    grams = [tuple(token.word for token in words[start : start + _GRAM]) for start in range(len(words) - _GRAM + 1)]
+    grams = _grams(words)
     counts: Tally = {"captions": 1, "words": len(words), "grams": len(grams), "repeats": len(grams) - len(set(grams))}
     return counts if entry.cut_off is None else {**counts, "cut_off": int(entry.cut_off)}
 

@@ -4,31 +4,21 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from statistics import fmean
+from dataclasses import replace
+from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
 
-from mmdecode.scoring.benchmark import Benchmark, Tally
+from mmdecode.errors import require
+from mmdecode.scoring.benchmark import Benchmark
 from mmdecode.scoring.entries import Entry
-from mmdecode.scoring.intervals import CONFIDENCE, RESAMPLES, interval, resample
+from mmdecode.scoring.intervals import CONFIDENCE, FEW_PHOTOS, RESAMPLES, TOO_NARROW, interval, intervals
 from mmdecode.scoring.mme import Mme
 from mmdecode.scoring.pope import Pope
+from mmdecode.scoring.sets import Answers, measure
 
-_FEW_PHOTOS = 30
 _MEANS = ("new_tokens", "passes", "visual_tokens_kept", "prompt_cache_bytes")
-
-
-@dataclass
-class Answers:
-    name: str
-    role: str  # "baseline", "method" or "control"
-    entries: list[Entry]
-    controls: list[str] = field(default_factory=list)  # names of the sets that it should be judged against
-    seconds: float | None = None  # per record; `None` for answers that no model gave
-    about: dict[str, Any] = field(default_factory=dict)
-    tallies: list[Tally] = field(default_factory=list)
 
 
 def with_yes_bias(benchmark: Benchmark, sets: Sequence[Answers]) -> list[Answers]:
@@ -36,73 +26,111 @@ def with_yes_bias(benchmark: Benchmark, sets: Sequence[Answers]) -> list[Answers
 
     A method that does no better than this has only shifted the answers (Yin et al., arXiv 2504.10020).
     """
-    baseline = sets[0].entries
-    margins = [entry.margin for entry in baseline]
-    if not isinstance(benchmark, Pope | Mme) or None in margins:
+    baseline = sets[0]
+    if not isinstance(benchmark, Pope | Mme) or any(entry.margin is None for run in baseline.runs for entry in run):
         return list(sets)
-    ranks = np.argsort(np.argsort(-np.array(margins, float), kind="stable"))
-    counts = [sum(benchmark.says(entry) is True for entry in own.entries) for own in sets]
-    biased: dict[int, Answers] = {}
-    for own, count in zip(sets, counts, strict=True):
-        if own.role != "method" or count == counts[0]:
+
+    def yeses(own: Answers, seeds: int) -> tuple[int, ...]:
+        return tuple(sum(benchmark.says(entry) is True for entry in own.run(seed)) for seed in range(seeds))
+
+    biased: dict[tuple[int, ...], Answers] = {}
+    for own in sets:
+        seeds = max(len(own.runs), len(baseline.runs))
+        counts = yeses(own, seeds)
+        if own.role != "method" or counts == yeses(baseline, seeds):
             continue
-        if count not in biased:
-            said = [
-                replace(entry, answer="Yes" if rank < count else "No")
-                for entry, rank in zip(baseline, ranks, strict=True)
-            ]
-            biased[count] = Answers(f"yes-bias as {own.name}", "control", said)
-        own.controls.append(biased[count].name)
+        if counts not in biased:
+            first, *repeats = (_saying_yes(baseline.run(seed), count) for seed, count in enumerate(counts))
+            biased[counts] = Answers(f"yes-bias as {own.name}", "control", first, repeats=repeats)
+        own.controls.append(biased[counts].name)
     return [*sets, *biased.values()]
 
 
-def analyse(benchmark: Benchmark, sets: Sequence[Answers]) -> dict[str, Any]:
-    """The first set is the baseline. All hold the same questions in the same order."""
-    questions = sets[0].entries
+def _saying_yes(entries: Sequence[Entry], count: int) -> list[Entry]:
+    """Yes to the `count` questions with the highest margins."""
+    ranks = np.argsort(np.argsort(-np.array([entry.margin for entry in entries], float), kind="stable"))
+    return [replace(entry, answer="Yes" if rank < count else "No") for entry, rank in zip(entries, ranks, strict=True)]
+
+
+def analyse(benchmark: Benchmark, sets: Sequence[Answers], reference: str | None = None) -> dict[str, Any]:
+    """The first set is the baseline, and by default the reference. All hold the same questions in the same order."""
+    for name, count in Counter(own.name for own in sets).items():
+        require(count == 1, f"{name!r} is the name of a control that the comparison adds. Name your set otherwise.")
+    measure(benchmark, sets)
+    baseline, named = sets[0], {own.name: own for own in sets}
+    reference = reference or baseline.name
+    photos = list(dict.fromkeys(map(benchmark.unit, baseline.entries)))
+    if len(photos) < FEW_PHOTOS:
+        benchmark.notes.append(TOO_NARROW)
+    if not all(entry.photo for entry in baseline.entries):
+        benchmark.notes.append("Questions that name no photo are resampled one by one, which can narrow intervals.")
+    rows = []
     for own in sets:
-        own.tallies = benchmark.tally(own.entries)
-    scores = {own.name: benchmark.summary(own.entries, own.tallies) for own in sets}
-    samples = dict(zip(scores, resample(benchmark, questions, [own.tallies for own in sets]), strict=True))
-    keys = [column.key for column in benchmark.columns if all(column.key in own for own in samples.values())]
+        others = [named[name] for name in (baseline.name, reference, *own.controls) if name != own.name]
+        rows.append({**_row(benchmark, own, others), "cost": _cost(own, baseline)})
+    return {
+        "n": len(baseline.entries),
+        "headline": next(column.key for column in benchmark.columns if column.key in baseline.samples),
+        "reference": reference,
+        "sets": rows,
+        "bootstrap": {"confidence": CONFIDENCE, "resamples": RESAMPLES},
+        "photos": photos,
+    }
 
-    def difference(name: str, other: str) -> dict[str, dict[str, float]]:
-        return {
-            key: {"value": scores[name][key] - scores[other][key], **interval(samples[name][key] - samples[other][key])}
-            for key in keys
-        }
 
-    photos = list(dict.fromkeys(map(benchmark.unit, questions)))
-    if len(photos) < _FEW_PHOTOS:
-        benchmark.notes.append(f"With fewer than {_FEW_PHOTOS} photos, bootstrap intervals come out too narrow.")
-    rows = [
-        {
-            "name": own.name,
-            "role": own.role,
-            **own.about,
-            "scores": scores[own.name],
-            "intervals": {key: interval(samples[own.name][key]) for key in keys},
-            "differences": {
-                other: difference(own.name, other) for other in (sets[0].name, *own.controls) if other != own.name
-            },
-            "cost": _cost(own, sets[0]) if "answers" in own.about else {},
-        }
-        for own in sets
-    ]
-    method = {"confidence": CONFIDENCE, "resamples": RESAMPLES}
-    return {"n": len(questions), "headline": keys[0], "sets": rows, "bootstrap": method, "photos": photos}
+def _row(benchmark: Benchmark, own: Answers, others: Sequence[Answers]) -> dict[str, Any]:
+    row = {
+        "name": own.name,
+        "role": own.role,
+        **own.about,
+        "controls": own.controls,
+        "scores": own.scores,
+        "intervals": intervals(benchmark, own.samples),
+        "differences": {other.name: _differences(benchmark, own, other) for other in others},
+    }
+    if benchmark.paired:
+        row["relative"] = {other.name: _relative_changes(benchmark, own, other) for other in others}
+    if own.repeats:
+        keys = [column.key for column in (*benchmark.columns, *benchmark.totals) if column.key in row["scores"]]
+        row["spread"] = {key: stdev(scores[key] for scores in own.seed_scores) for key in keys}
+        row["seed_scores"] = own.seed_scores
+    return row
+
+
+def _differences(benchmark: Benchmark, own: Answers, other: Answers) -> dict[str, dict[str, float]]:
+    mine, theirs = own.scores, other.scores
+    keys = [column.key for column in (*benchmark.columns, *benchmark.totals)]
+    return {
+        key: {"value": mine[key] - theirs[key], **interval(own.samples[key] - other.samples[key])}
+        for key in keys
+        if key in own.samples and key in other.samples
+    }
+
+
+def _relative_changes(benchmark: Benchmark, own: Answers, other: Answers) -> dict[str, dict[str, float]]:
+    """As a share of the other's score. There is none where that is 0, in any resample."""
+    mine, theirs = own.scores, other.scores
+    return {
+        key: {"value": mine[key] / theirs[key] - 1, **interval(own.samples[key] / other.samples[key] - 1)}
+        for key in benchmark.paired
+        if theirs[key] and np.all(other.samples[key])
+    }
 
 
 def _cost(own: Answers, baseline: Answers) -> dict[str, Any]:
-    stats = [entry.record.fields["stats"] for entry in own.entries]
+    """Means over the records and seeds. What answers from elsewhere cost does not compare."""
+    if "answers" not in own.about or own.about.get("imported"):
+        return {}
+    stats = [entry.record.fields["stats"] for run in own.runs for entry in run]
     counts: Counter[str] = Counter()
     for each in stats:
         counts.update(each["counts"])
+    seeds = range(max(len(own.runs), len(baseline.runs)))
+    pairs = [pair for seed in seeds for pair in zip(own.run(seed), baseline.run(seed), strict=True)]
     return {
         **({} if own.seconds is None else {"seconds": own.seconds}),
         **({"speed": baseline.seconds / own.seconds} if baseline.seconds and own.seconds else {}),
-        "changed": fmean(
-            mine.answer != other.answer for mine, other in zip(own.entries, baseline.entries, strict=True)
-        ),
+        "changed": fmean(mine.answer != other.answer for mine, other in pairs),
         **{key: fmean(each[key] for each in stats) for key in _MEANS},
-        "counts": dict(counts),
+        "counts": {event: round(count / len(own.runs)) for event, count in counts.items()},
     }

@@ -30,6 +30,7 @@ class Mme(Benchmark):
         Column("yes_ratio", "Yes"),
         Column("unparsed", "Unparsed", -1, "count"),
     )
+    totals = tuple(Column(key, key.title(), 1, "number") for key in _TOTALS)
 
     def label(self, entries: Sequence[Entry]) -> list[Entry]:
         entries = list(map(_placed, entries))

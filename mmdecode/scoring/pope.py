@@ -33,6 +33,7 @@ class Pope(Benchmark):
         Column("auroc", "AUROC", 1),
         Column("unparsed", "Unparsed", -1, "count"),
     )
+    totals = (Column("mean_f1", "Mean F1", 1),)
 
     def label(self, entries: Sequence[Entry]) -> list[Entry]:
         entries = [replace(entry, group=_variant(entry)) for entry in entries]
