@@ -1,4 +1,4 @@
-"""Methods by name: the built-in ones, those of installed plug-ins, and the `name:key=value` notation."""
+"""Methods by name: the built-in ones, those of plug-ins and local files, and the `name:key=value` notation."""
 
 import math
 import os
@@ -11,6 +11,7 @@ from importlib.metadata import entry_points
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from mmdecode import dropping, hallucination, image_ar, speculative, verification
+from mmdecode.api import local_methods, sweeps
 from mmdecode.api.splitting import QUOTED, quote, split_methods, split_settings, unquote
 from mmdecode.core.method import Method
 from mmdecode.core.notation import is_plain, settings, show, written
@@ -38,6 +39,8 @@ def names() -> list[str]:
 def lookup(name: str) -> type[Method]:
     if kind := builtin().get(name.lower()):
         return kind
+    if local_methods.NAME.match(name):
+        return local_methods.load(name)
     for point in entry_points(group=ENTRY_POINTS):
         if point.name.lower() == name.lower():
             try:
@@ -66,8 +69,19 @@ def resolve(methods: Methods) -> list[Method]:
     return resolved
 
 
+def resolve_builtin(text: str) -> list[Method]:
+    """For specs from a stranger. It runs no local file and loads no plug-in; a setting may still name a path."""
+    sweeps.refuse(text)
+    pieces = split_methods(text)
+    for name, _ in map(_name_and_settings, pieces):
+        if name.lower() not in builtin():
+            raise unknown("built-in method", name, builtin())
+    return [*map(parse, pieces)]
+
+
 def split(text: str) -> list[str]:
     """The specs that `text` joins with `+`. A path may hold one without quotes, if there is no other reading."""
+    sweeps.refuse(text)
     pieces, specs = split_methods(text), list[str]()
     while pieces:
         count = next((count for count in range(_MOST_PLUSES + 1, 1, -1) if _is_one_path(pieces[:count])), 1)
@@ -81,7 +95,7 @@ def split(text: str) -> list[str]:
 def _stands_alone(piece: str) -> bool:
     """Whether it may be a method of its own, or else an option or the baseline of a comparison."""
     name = piece.partition(":")[0].strip().lower()
-    if re.match(r"[\w-]+\s*=", name) or name in NO_METHOD:
+    if re.match(r"[\w-]+\s*=", name) or name in NO_METHOD or local_methods.NAME.match(piece):
         return True
     if name not in names():
         return False
@@ -92,6 +106,10 @@ def _stands_alone(piece: str) -> bool:
 
 def _is_one_path(pieces: Sequence[str]) -> bool:
     """Whether a value that starts in the first piece and ends in the last names something on the disk."""
+    if len(pieces) > 1 and (local := local_methods.NAME.match("+".join(pieces))):
+        is_whole = local["path"].count("+") == len(pieces) - 1
+        if is_whole and not _stands_alone(pieces[0]) and os.path.isfile(os.path.expanduser(local["path"])):
+            return True
     if len(pieces) < 2 or "=" not in pieces[0]:
         return False
     start = split_settings(pieces[0])[-1].partition("=")[2]
@@ -109,10 +127,25 @@ def _refuse_stray(piece: str, before: str) -> None:
         raise MMDecodeError(f"{error} If the + is part of a value, put that in quotes, as in {example}.") from None
 
 
+def _name_and_settings(spec: str) -> tuple[str, str]:
+    """The name of a method in a local file has a colon of its own."""
+    local = local_methods.NAME.match(spec)
+    name = local[0] if local else spec.partition(":")[0]
+    return name.strip(), spec[len(name) + 1 :]
+
+
+def _hints(kind: type[Method]) -> dict[str, Any]:
+    try:
+        return get_type_hints(kind)
+    except NameError as error:
+        raise MMDecodeError(f"Cannot read the types of {kind.__name__}'s settings: {error}.") from None
+
+
 def parse(spec: str) -> Method:
-    name, _, rest = spec.partition(":")
-    kind = lookup(name.strip())
-    known, hints, values = [item.name for item in settings(kind)], get_type_hints(kind), {}
+    sweeps.refuse(spec)
+    name, rest = _name_and_settings(spec)
+    kind = lookup(name)
+    known, hints, values = [item.name for item in settings(kind)], _hints(kind) if rest else {}, {}
     for part in _parts(rest):
         key, equals, text = (piece.strip() for piece in part.partition("="))
         key = key.replace("-", "_")
@@ -210,10 +243,10 @@ def _write(value: object, hint: Any) -> str:
 def _splits_back(texts: dict[str, str]) -> bool:
     pairs = [f"{key}={text}" for key, text in texts.items()]
     whole = ",".join(pairs)
-    return split_methods(whole) == [whole] and _parts(whole) == pairs
+    return split_methods(whole) == [whole] and _parts(whole) == pairs and not sweeps.has_sweep(whole)
 
 
 def _is_safe(text: str, value: object) -> bool:
     """Whether it is read whole, whatever its neighbours are."""
     is_quoted = text == quote(_bare(value))
-    return is_quoted or (_splits_back({"key": text}) and not re.search(r"""(?:^|=)\s*['"]""", text))
+    return is_quoted or (_splits_back({"key": text}) and not re.search(r"""(?:^|=)\s*['"]|[{}]""", text))

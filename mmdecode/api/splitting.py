@@ -6,10 +6,12 @@ import re
 QUOTED = re.compile(r""""(?:[^"]|"")*+"|'(?:[^']|'')*+'""")
 
 # Only a whole value can be in quotes, so that the apostrophes and quotations of a sentence are left as they are.
-_QUOTED_VALUE = rf"=\s*(?:{QUOTED.pattern})(?=\s*(?:[,+]|$))"
-# A plus separates only before a name, as it does not in 1e+3. A comma does only before `key=`, as not in a list.
-_BETWEEN_METHODS = re.compile(rf"{_QUOTED_VALUE}|(\+)(?=\s*[A-Za-z])")
-_BETWEEN_SETTINGS = re.compile(rf"{_QUOTED_VALUE}|(,)(?=\s*[\w-]+\s*=)")
+QUOTED_VALUE = rf"=\s*(?:{QUOTED.pattern})(?=\s*(?:[,+]|$))"
+_PYTHON_FILE = r"[^+]*\.py(?::|\s*(?:\+|$))|\s*[.~]{0,2}/[^:]{0,400}\.py:"  # the second kind may hold a plus
+# A plus separates only before a name or a Python file, as it does not in 1e+3.
+# A comma does only before `key=`, as it does not in a list.
+_BETWEEN_METHODS = re.compile(rf"{QUOTED_VALUE}|(\+)(?=\s*[A-Za-z]|{_PYTHON_FILE})")
+_BETWEEN_SETTINGS = re.compile(rf"{QUOTED_VALUE}|(,)(?=\s*[\w-]+\s*=)")
 
 
 def split_methods(text: str) -> list[str]:

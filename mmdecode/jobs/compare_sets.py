@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, count
+from itertools import chain, count, product
 from typing import Any, NamedTuple
 
-from mmdecode.api import specs
+from mmdecode.api import specs, sweeps
 from mmdecode.api.splitting import split_settings, unquote
 from mmdecode.core.base import MethodBase, own_hook
 from mmdecode.core.controls import Ablation, Control, CutOff, Sharpening
@@ -24,6 +25,7 @@ Set = Part | Sequence[Part]
 Sets = Set | Iterable[Set] | Mapping[str, Set]
 
 BASELINE = "baseline"
+MOST_SETS = 64  # in a comparison that has a sweep
 OPTIONS: dict[str, type] = {
     **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty", "length_penalty"), float),
     **dict.fromkeys(
@@ -95,12 +97,17 @@ class _Wanted(NamedTuple):
     ablations: Sequence[Ablation] = ()
 
 
-def contenders(sets: Sets, common: Sequence[Method], options: Mapping[str, Any], controls: bool) -> list[Contender]:
-    """The baseline, the given sets, and then their controls. Equal sets that have different names share a file."""
+def contenders(
+    sets: Sets, common: Sequence[Method], options: Mapping[str, Any], controls: bool, imported: bool = False
+) -> list[Contender]:
+    """The baseline, the given sets, and then their controls. Equal sets that have different names share a file.
+
+    With `imported` answers to compare it with, the baseline is enough.
+    """
     lineup = _Lineup(common, options)
     asked = [(lineup.add_set(name, own, changes), own, changes) for name, own, changes in _parse(sets)]
     differs = any(not contender.equals(lineup.baseline) for contender in lineup.found)
-    require(differs, "Give at least one set that differs from the baseline, as in --with vcd.")
+    require(differs or imported, "Give at least one set that differs from the baseline, as in --with vcd.")
     for contender, own, changes in asked if controls else ():
         for wanted in _controls(own, changes, contender.options):
             control = lineup.add_control(wanted)
@@ -203,11 +210,27 @@ def _sampled(asked: Sequence[Control], sampling: dict[str, Any], suffix: str) ->
         yield _Wanted(f"sampling, T={sharper:g}{suffix}", {**sampling, "temperature": sharper})
 
 
-def _parse(sets: Sets) -> Iterator[tuple[str, list[Method], dict[str, Any]]]:
+def _swept(sets: Sets) -> Iterator[tuple[str | None, list[Any]]]:
+    """Each set's name, if it was given one, and its parts. A sweep gives a set for each of its combinations."""
     listed: Any = [sets] if isinstance(sets, str | Method) else sets or ()
-    for given, parts in listed.items() if isinstance(listed, Mapping) else ((None, parts) for parts in listed):
+    pairs = listed.items() if isinstance(listed, Mapping) else ((None, parts) for parts in listed)
+    named = [(name, list(parts) if isinstance(parts, list | tuple) else [parts]) for name, parts in pairs]
+    total = sum(math.prod(sweeps.size(part) for part in parts if isinstance(part, str)) for _, parts in named)
+    require(
+        total <= max(MOST_SETS, len(named)),
+        f"The sweeps make {total:,} sets, and the limit is {MOST_SETS}. Give fewer values, or several comparisons.",
+    )
+    for name, parts in named:
+        alternatives = [sweeps.expand(part) if isinstance(part, str) else [(part, ())] for part in parts]
+        for combination in product(*alternatives):
+            choices = [choice for _, own in combination for choice in own]
+            yield f"{name} ({', '.join(choices)})" if name and choices else name, [part for part, _ in combination]
+
+
+def _parse(sets: Sets) -> Iterator[tuple[str, list[Method], dict[str, Any]]]:
+    for given, parts in _swept(sets):
         names, methods, options = [], [], {}
-        for part in parts if isinstance(parts, list | tuple) else [parts]:
+        for part in parts:
             for piece in specs.split(part) if isinstance(part, str) else [part]:
                 if isinstance(piece, Mapping) or (isinstance(piece, str) and _OPTION.match(piece)):
                     own = dict(_options(piece))
@@ -216,10 +239,16 @@ def _parse(sets: Sets) -> Iterator[tuple[str, list[Method], dict[str, Any]]]:
                         f"{key}={value:g}" if type(value) is float else f"{key}={value}" for key, value in own.items()
                     ]
                 elif piece not in (None, "", *specs.NO_METHOD):
+                    _refuse_answer_file(piece)
                     (method,) = [specs.parse(piece)] if isinstance(piece, str) else specs.resolve([piece])
                     methods.append(method)
                     names.append(piece.strip() if isinstance(piece, str) else _short(method))
         yield str(given or "+".join(names)), methods, options
+
+
+def _refuse_answer_file(piece: object) -> None:
+    is_file = isinstance(piece, str) and re.fullmatch(r"[^=]*\.(?:jsonl?|[ct]sv|parquet|txt)", piece.strip())
+    require(not is_file, f"{piece} is not a method. Give a file of answers with --answers.")
 
 
 def _options(piece: str | Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -231,6 +260,7 @@ def _options(piece: str | Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         pairs = ((name, str(value).strip()) for name, value in piece.items())
     for name, value in pairs:
         key = name.strip().replace("-", "_")
+        require(key not in ("seed", "seeds"), "A seed is no option of a set. Repeat the sets with --seeds.")
         if key not in OPTIONS:
             raise unknown("option of a set", key, OPTIONS)
         try:

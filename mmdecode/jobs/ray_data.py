@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 
 from mmdecode import compat
+from mmdecode.api import local_methods
 from mmdecode.core.method import Method
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.identity import identify
@@ -107,12 +108,15 @@ class Pool:
 
     def __init__(self, methods: Sequence[Method], settings: Settings) -> None:
         try:
+            import ray.cloudpickle
             import ray.data
         except ImportError:
             raise MMDecodeError('The ray backend needs `pip install "mmdecode[ray]"`.') from None
         assert isinstance(settings.model, str | os.PathLike)
         folder = os.path.abspath(os.path.expanduser(settings.model))
         self.methods = methods
+        for module in local_methods.modules():  # a worker gets their code, since its machine may lack the files
+            ray.cloudpickle.register_pickle_by_value(module)
         self.table_error: OSError | None = None  # of the latest chunk
         self.settings = replace(settings, model=folder) if os.path.isdir(folder) else settings
         with ExitStack() as stack:

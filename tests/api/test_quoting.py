@@ -8,7 +8,9 @@ import mmdecode as mm
 from mmdecode.api import specs
 from mmdecode.jobs.compare_sets import contenders
 
-TEXTS = st.lists(st.sampled_from([*"a+,= '\"/\\(:1\n", "none", "first=", "+vcd"]), max_size=6).map("".join)
+TEXTS = st.lists(st.sampled_from([*"a+,= '\"/\\(:1\n{}", "{a,b}", "+a.py:", "none", "first=", "+vcd"]), max_size=6).map(
+    "".join
+)
 
 
 @dataclass(frozen=True)
