@@ -1,48 +1,52 @@
-"""Several sets of methods on the same questions, side by side."""
+"""Several sets of methods, or of answers made elsewhere, on the same questions, side by side."""
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from mmdecode.errors import require
-from mmdecode.jobs.manifest import RESUMABLE, Manifest, describe
+from mmdecode.errors import require, unknown
+from mmdecode.jobs import compare_files
+from mmdecode.jobs.compare_files import AnswerFiles, Imported
+from mmdecode.jobs.compare_output import Places
+from mmdecode.jobs.manifest import describe
 from mmdecode.jobs.plan import Inputs, Plan
-from mmdecode.jobs.running import Variant, run_sets
 from mmdecode.jobs.settings import PathLike, Settings
-from mmdecode.jobs.tasks import fingerprint, jsonable, output_names
+from mmdecode.jobs.tasks import fingerprint, output_names
 from mmdecode.records import Fields, Record
 from mmdecode.scoring import benchmark as scoring
-from mmdecode.scoring import report
 from mmdecode.scoring.chair import Chair
-from mmdecode.scoring.comparison import Answers, analyse, with_yes_bias
+from mmdecode.scoring.comparison import analyse, with_yes_bias
 from mmdecode.scoring.cutting import Cuts
 from mmdecode.scoring.entries import Entry, Paths, as_question, photo_key
 from mmdecode.scoring.scorers import lookup
-from mmdecode.utils.files import atomic_write, refusing_long_names
+from mmdecode.scoring.sets import Answers
+from mmdecode.utils.files import refusing_long_names
 
 if TYPE_CHECKING:
     from mmdecode.api.specs import Methods
-    from mmdecode.jobs.compare_sets import Contender, Sets
+    from mmdecode.jobs.compare_seeds import Seeds
+    from mmdecode.jobs.compare_sets import Sets
 
 VERSION = 1
 GALLERY = 60
 
-_RESULTS = "results.json"
+_WITHOUT_A_MODEL = ("images", "id_field", "image_field", "prompt_field", "limit", "progress", "device")
 
 
 @refusing_long_names()
 def compare(
     benchmark: str,
-    inputs: Inputs,
-    sets: Sets,
+    inputs: Inputs | None = None,
+    sets: Sets | None = None,
     output: PathLike | None = None,
     *,
+    answers: AnswerFiles = None,
+    reference: str | None = None,
+    seeds: Seeds = None,
     methods: Methods = None,
     controls: bool = True,
     saved_only: bool = False,
@@ -52,99 +56,212 @@ def compare(
     parser: str | None = None,
     clip_model: PathLike | None = None,
     label_field: str | None = None,
+    answer_field: str | None = None,
     partial: bool = False,
+    by_order: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
     """Answer `inputs` with a baseline, with each of `sets` and with their controls; score them, and write a report.
 
     A set is a spec such as `"vcd:alpha=0.5+fastv+temperature=1"`, a method, or a list of specs, methods and
-    dictionaries of options. `sets` is a list of sets, or a dictionary that names them. `methods` go into all of them.
+    dictionaries of options. A sweep such as `"vcd:alpha={0.5,1}"` stands for several. `sets` is a list of sets, or a
+    dictionary that names them. `methods` go into all of them. `seeds`, a count or a list, repeats them.
 
-    `output` is the folder for the answers and the report. The same call resumes, and one with more sets runs only
-    those; `saved_only` runs nothing. The other keywords are those of `run` and `score`.
+    `answers` are files made elsewhere, in a list or a dictionary that names them. Each is one more set. Without
+    `sets`, only they are compared, and no model is loaded. `reference` names the set that differences are taken from.
+
+    `output` is the folder for the answers, the tables and the report. The same call resumes, and one with more sets
+    runs only those; `saved_only` runs nothing. The other keywords are those of `run` and `score`.
 
     Returns what `mmdecode compare --json` prints. See `docs/scoring.md`.
     """
     given, kind = Settings.of(**settings), lookup(benchmark)
     require(given.draft_table is None, "A draft table would favour the sets that it has seen. Leave it out.")
     require(gallery >= 0, "gallery must be 0 or more.")
+    require(answers or not by_order, "--by-order pairs the lines of --answers with the questions, and none are given.")
+    inputs = inputs if inputs is None or isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
     fields = replace(given.fields, label=label_field)
-    device = given.device if "device" in kind.takes else None
-    partial = partial or given.limit is not None
-    scorer = kind(scoring.Settings(labels, synonyms, parser, None, clip_model, device, partial, fields=fields))
-    inputs = inputs if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
-    with closing(Plan(inputs, given)) as plan:
-        questions = _questions(plan, replace(fields, label=None) if labels else fields)
-        numbers = {id(entry.record): number for number, entry in enumerate(questions)}
-        labelled = {numbers[id(entry.record)]: entry for entry in scorer.label(questions)}
+    scorer = kind(
+        scoring.Settings(
+            labels,
+            synonyms,
+            parser,
+            images=given.images if "images" in kind.takes and not sets else None,
+            clip_model=clip_model,
+            device=given.device if "device" in kind.takes else None,
+            partial=partial or given.limit is not None,
+            by_order=by_order and not inputs and "by_order" in kind.takes,
+            fields=fields,
+        )
+    )
+    fields = replace(fields, label=None) if labels else fields
+    imported = compare_files.read_imported(answers, replace(fields, answer=answer_field), partial, scorer.notes)
+    job = _Job(benchmark.lower(), scorer, given, fields, imported, output, reference, partial, by_order)
+    if imported and not sets:
+        _refuse_model_settings(given, seeds=seeds, methods=methods)
+        gathered = job.from_files(inputs)
+    else:
+        require(inputs is not None, "Give the photos or questions that the model is to answer.")
+        assert inputs is not None
+        with closing(Plan(inputs, given)) as plan:
+            found = job.from_model(plan, inputs, sets, methods, seeds, controls, saved_only, settings)
+        if found is None:
+            return {}
+        gathered = found
+    return job.conclude(gathered, controls, gallery)
+
+
+@dataclass
+class _Gathered:
+    sets: list[Answers]  # the baseline first
+    places: Places
+    protocol: dict[str, Any]
+    to_cut: tuple[str, str] | None  # the set whose captions are cut short, and what they are called then
+    failed: set[int | None] = field(default_factory=set)  # the questions that a run has yet to answer
+
+
+@dataclass
+class _Job:
+    benchmark: str
+    scorer: scoring.Benchmark
+    settings: Settings
+    fields: Fields
+    imported: list[Imported]
+    output: PathLike | None
+    reference: str | None
+    partial: bool  # as it was given, whereas the scorer's follows from a limit too
+    by_order: bool
+
+    def from_files(self, inputs: Inputs | None) -> _Gathered:
+        """The reference, or else the first file, is the baseline."""
+        require(
+            len(self.imported) > 1,
+            "Give two sets of --answers or more, or add --with baseline to compare one with the model's answers.",
+        )
+        self._check_names([])
+        self.imported.sort(key=lambda own: own.name != self.reference)
+        first, limit = self.imported[0], self.settings.limit
+        files = [(own.name, [*map(os.path.abspath, own.files)]) for own in self.imported]
+        places = Places.of(self.output or f"compare-{self.benchmark}-{fingerprint(files, limit)[:8]}")
+        places.check()
+        if inputs:
+            questions = self._labelled(compare_files.listed_questions(inputs, self.fields, self.settings))
+            paired = self._paired(self.imported, questions)
+        else:
+            questions = dict(enumerate(compare_files.answered_questions(first, self.scorer, limit)))
+            closed = limit is None and len(questions) == len(first.entries)
+            paired = [questions, *self._paired(self.imported[1:], questions, closed)]
+        kept = _answered(self.scorer, questions, [], paired)
+        kept = {number: compare_files.with_photo(entry, self.settings) for number, entry in kept.items()}
+        sets = [own.answers(kept, found) for own, found in zip(self.imported, paired, strict=True)]
+        sets[0].role = "baseline"
+        return _Gathered(sets, places, {}, (first.name, first.name))
+
+    def from_model(
+        self,
+        plan: Plan,
+        inputs: Inputs,
+        sets: Sets | None,
+        methods: Methods,
+        seeds: Seeds,
+        controls: bool,
+        saved_only: bool,
+        settings: Mapping[str, Any],
+    ) -> _Gathered | None:
+        """`None` in all but the first process of a run."""
+        questions = self._labelled(_questions(plan, self.fields))
+        paired = self._paired(self.imported, questions)
 
         from mmdecode.api import specs
-        from mmdecode.core.encoder_cache import EncoderCache
-        from mmdecode.core.method import Drafter
-        from mmdecode.jobs.compare_clock import Clock, whole_lines
+        from mmdecode.jobs.compare_runs import Runs
+        from mmdecode.jobs.compare_seeds import listed
         from mmdecode.jobs.compare_sets import contenders, greedy
 
-        chosen = contenders(sets, specs.resolve(methods), given.options, controls)
-        folder, page = _places(output, benchmark.lower(), plan, chosen[0].keys)
-        if saved_only and not folder.exists():
-            folder, page = _places(output, benchmark.lower(), plan, chosen[0].outlined().keys)
-        _check_replaceable(page, report.SIGNATURE)
-        _check_replaceable(folder / _RESULTS, b'"headline":')
-        files = [folder / own.file_name(chosen[0]) for own in chosen]
+        chosen = contenders(sets or (), specs.resolve(methods), self.settings.options, controls, bool(self.imported))
+        self._check_names([own.name for own in chosen])
+        places = self._places(plan, chosen[0].keys)
+        if saved_only and not places.folder.exists():
+            places = self._places(plan, chosen[0].outlined().keys)
+        places.check()
+        runs = Runs(plan, chosen, places.folder, listed(seeds, self.settings.seed))
         if saved_only:
-            chosen, files = _saved(chosen, files, scorer.notes)
-        shared = EncoderCache(given.cache_mb * 2**20)
-        clocks = {file: Clock(shared, file) for file in files}
-        owners = {file: chosen[files.index(file)] for file in files}  # equal sets share a file
-        if saved_only:
-            doubts = [_check_saved(file, own, given) for file, own in owners.items()]
-        else:
-            if given.draft is None and any(isinstance(method, Drafter) for own in chosen for method in own.methods):
-                settings["draft"] = False  # or there would be nothing to compare that drafter with
-            variants: dict[PathLike, Variant] = {}
-            for file, own in owners.items():
-                if file.is_file() and file.stat().st_size:  # unlike a run's, its times depend on the drafter too
-                    Manifest(file).check_resumable(own.keys)
-                options = {**dict.fromkeys(given.options), **own.options}
-                variants[file] = Variant(own.methods, options, clocks[file], clocks[file].end_turn)
-            if run_sets(inputs, variants, **settings)[0].spare:
-                return {}
-            doubts = [manifest.doubt for manifest in map(Manifest, owners) if manifest.stored.get("unverified")]
-        scorer.notes.extend(filter(None, doubts))
-        lines = [{plan.number(line.get("record")): line for line in whole_lines(file)} for file in files]
-        prompt = next(plan.tasks()).prompt
+            runs.open_saved(self.reference)
+        elif not runs.answer(inputs, settings):
+            return None
+        self.scorer.notes += runs.notes
+        lines = runs.read()
+        kept = _answered(self.scorer, questions, lines, paired)
+        imported = [own.answers(kept, found) for own, found in zip(self.imported, paired, strict=True)]
+        # Controls come last.
+        rows = sorted([*runs.sets(kept), *imported], key=lambda own: own.role == "control")
+        source = greedy(runs.chosen)
+        failed = {number for found in lines for number, line in found.items() if "answer" not in line}
+        return _Gathered(rows, places, runs.protocol(), (source.name, "greedy") if source else None, failed)
 
-    kept = _answered(scorer, labelled, lines)
-    answers = [
-        Answers(
-            own.name,
-            own.role,
-            [_answer(labelled[number], found[number]) for number in kept],
-            own.controls,
-            clocks[file].seconds_per_record(),
-            {"methods": own.specs, "options": jsonable(own.options), "answers": str(file)},
-        )
-        for own, found, file in zip(chosen, lines, files, strict=True)
-    ]
-    answers = with_yes_bias(scorer, answers) if controls else answers
-    curve = {}
-    if isinstance(scorer, Chair) and (source := greedy(chosen)):
-        cuts = Cuts(scorer, answers[chosen.index(source)], "greedy")
-        answers += cuts.controls(answers) if controls else []
-        curve = {"curve": cuts.curve()}
-    result = {
-        "version": VERSION,
-        "benchmark": benchmark.lower(),
-        **analyse(scorer, answers),
-        **curve,
-        "failed": len({number for found in lines for number, line in found.items() if "answer" not in line}),
-        "protocol": _protocol(Manifest(files[0]).stored, scorer, prompt),
-        "notes": scorer.notes,
-        "report": str(page),
-    }
-    _save(folder / _RESULTS, json.dumps(result, indent=2))
-    _save(page, report.render(result, scorer, answers, gallery))
-    return result
+    def conclude(self, gathered: _Gathered, controls: bool, gallery: int) -> dict[str, Any]:
+        scorer, curve = self.scorer, {}
+        sets = with_yes_bias(scorer, gathered.sets) if controls else gathered.sets
+        if isinstance(scorer, Chair) and gathered.to_cut:
+            name, title = gathered.to_cut
+            cuts = Cuts(scorer, next(own for own in sets if own.name == name), title)
+            sets = [*sets, *cuts.controls(sets)] if controls else sets
+            curve = {"curve": cuts.curve()}
+        parser = {"parser": scorer.settings.parser or "default"} if "parser" in scorer.takes else {}
+        result = {
+            "version": VERSION,
+            "benchmark": self.benchmark,
+            **analyse(scorer, sets, self.reference),
+            **curve,
+            "failed": len(gathered.failed),
+            "protocol": {**gathered.protocol, **parser},
+            "notes": scorer.notes,
+            "report": str(gathered.places.page),
+        }
+        gathered.places.save(result, scorer, sets, gallery)
+        return result
+
+    def _labelled(self, questions: Sequence[Entry]) -> dict[int, Entry]:
+        """Those that have a label, by their places among `questions`."""
+        numbers = {id(entry.record): number for number, entry in enumerate(questions)}
+        labelled = {numbers[id(entry.record)]: entry for entry in self.scorer.label(questions)}
+        return dict(sorted(labelled.items()))
+
+    def _paired(
+        self, imported: Sequence[Imported], questions: Mapping[int, Entry], closed: bool = False
+    ) -> list[dict[int, Entry]]:
+        rules = {"partial": self.partial, "by_order": self.by_order, "closed": closed}
+        return [compare_files.paired(own, self.scorer, questions, **rules) for own in imported]
+
+    def _check_names(self, run: Sequence[str]) -> None:
+        files = [own.name for own in self.imported]
+        for name in files:
+            require(name not in run, f"Two sets are called {name!r}. Name the file's, as in --answers theirs=FILE.")
+        if self.reference is not None and self.reference not in (*run, *files):
+            raise unknown("reference set", self.reference, [*run, *files])
+
+    def _places(self, plan: Plan, methods: Sequence[str]) -> Places:
+        """The default folder is named for all that decides the answers."""
+        if self.output is not None:
+            return Places.of(self.output)
+        settings: Any = plan.settings
+        model = os.fspath(settings.model) if settings.named else settings.model.model.name_or_path
+        made = (model, settings.revision, settings.dtype, describe(settings, methods))
+        sources = [os.path.abspath(path) for path in (*plan.sources, settings.images or ".")]
+        records = [plan.head(number)[0] for number in range(plan.size)]
+        return Places.of(f"compare-{self.benchmark}-{fingerprint(made, sources, records)[:8]}")
+
+
+def _refuse_model_settings(given: Settings, **others: object) -> None:
+    usual = Settings.of()
+    values = {**vars(given), **given.options, **others}
+    defaults = {**vars(usual), **usual.options}
+    names = [name for name in values if name not in (*_WITHOUT_A_MODEL, "options")]
+    changed = [name for name in names if values[name] != defaults.get(name)]
+    require(
+        not changed,
+        f"A comparison of files alone runs no model, so it has no use for: {', '.join(changed)}. "
+        "Add --with baseline to compare the files with the model's answers.",
+    )
 
 
 def _questions(plan: Plan, fields: Fields) -> list[Entry]:
@@ -160,30 +277,18 @@ def _questions(plan: Plan, fields: Fields) -> list[Entry]:
     return [questions[number] for number in range(plan.size)]
 
 
-def _places(output: PathLike | None, benchmark: str, plan: Plan, methods: Sequence[str]) -> tuple[Path, Path]:
-    """The folder of the answers, and the report. The default folder is named for all that decides the answers."""
-    if output is None:
-        settings: Any = plan.settings
-        model = os.fspath(settings.model) if settings.named else settings.model.model.name_or_path
-        made = (model, settings.revision, settings.dtype, describe(settings, methods))
-        places = [os.path.abspath(path) for path in (*plan.sources, settings.images or ".")]
-        records = [plan.head(number)[0] for number in range(plan.size)]
-        output = f"compare-{benchmark}-{fingerprint(made, places, records)[:8]}"
-    path = Path(output).expanduser()
-    if path.suffix.lower() in (".html", ".htm"):
-        return path.with_name(f"{path.stem}-answers"), path
-    require(path.is_dir() or not path.exists(), f"The output {path} must be a folder, or end in .html.")
-    return path, path / "report.html"
-
-
 def _answered(
-    scorer: scoring.Benchmark, questions: Mapping[int, Entry], lines: Sequence[Mapping[Any, Mapping[str, Any]]]
-) -> list[int]:
+    scorer: scoring.Benchmark,
+    questions: Mapping[int, Entry],
+    lines: Sequence[Mapping[Any, Mapping[str, Any]]],
+    imported: Sequence[Mapping[int, Entry]],
+) -> dict[int, Entry]:
     """The questions about those photos for which every set has all its answers, so that the sets stay paired."""
     gaps = [(number, found.get(number, {})) for found in lines for number in questions]
     gaps = [(number, line) for number, line in gaps if "answer" not in line]
+    gaps += [(number, {}) for found in imported for number in questions if number not in found]
     broken = {scorer.unit(questions[number]) for number, _ in gaps}
-    kept = [number for number in sorted(questions) if scorer.unit(questions[number]) not in broken]
+    kept = {number: entry for number, entry in questions.items() if scorer.unit(entry) not in broken}
     cause = next((f" The first error: {line['error']}" for _, line in gaps if "error" in line), "")
     require(kept, f"No photo has its answers from every set yet.{cause}")
     if broken:
@@ -192,62 +297,3 @@ def _answered(
             f"{left:,} of {len(questions):,} records lack an answer in some set and are left out.{cause}"
         )
     return kept
-
-
-def _answer(question: Entry, line: dict[str, Any]) -> Entry:
-    return replace(question, record=replace(question.record, fields=line), answer=line["answer"])
-
-
-def _protocol(manifest: Mapping[str, Any], scorer: scoring.Benchmark, prompt: str) -> dict[str, Any]:
-    require(manifest, "The baseline's answers have no manifest beside them.")
-    settings, start = manifest["settings"], manifest["starts"][-1]
-    inputs = start["inputs"]
-    return {
-        "model": manifest["model"],
-        "inputs": ", ".join(inputs) if 0 < len(inputs) <= 5 else f"{start['records']:,} records",
-        "first_prompt": prompt,
-        **{key: settings.get(key) for key in ("seed", "max_new_tokens", "temperature")},
-        **({"max_side": settings["max_side"]} if settings.get("max_side") else {}),
-        **({"parser": scorer.settings.parser or "default"} if "parser" in scorer.takes else {}),
-        **{key: start[key] for key in ("device", "batch_size", "packages")},
-    }
-
-
-def _check_replaceable(path: Path, signature: bytes) -> None:
-    if path.exists():
-        require(path.is_file(), f"{path} must be a regular file.")
-        with path.open("rb") as file:
-            head = file.read(1024)
-        require(not head or signature in head, f"{path} exists and is not a report. Choose another output.")
-
-
-def _saved(chosen: Sequence[Contender], files: Sequence[Path], notes: list[str]) -> tuple[list[Contender], list[Path]]:
-    """The sets and their files, for a comparison that runs nothing. A control that was never run is left out."""
-    # Version 0.1 named files by outlines, and ran only the first of the sets that have the same ones.
-    heirs: dict[Path, Path] = {}
-    for own, file in zip(chosen, files, strict=True):
-        heirs.setdefault(file.with_name(own.outlined().file_name(chosen[0].outlined())), file)
-    older = {file: old for old, file in heirs.items() if old.exists() and not file.exists()}
-    found = [(own, older.get(file, file)) for own, file in zip(chosen, files, strict=True)]
-    absent = [own.name for own, file in found if own.role == "control" and not file.exists()]
-    notes.extend(f"The control {name!r} has no saved answers and is left out." for name in absent)
-    found = [(own, file) for own, file in found if own.name not in absent]
-    for own, _ in found:
-        own.controls = [name for name in own.controls if name not in absent]
-    return [own for own, _ in found], [file for _, file in found]
-
-
-def _check_saved(file: Path, contender: Contender, settings: Settings) -> str | None:
-    """What a run checks before it resumes. Returns why that could not be verified, if so."""
-    from mmdecode.jobs.keys import Recorded
-
-    manifest, recorded = Manifest(file), Recorded.of(contender.methods)
-    seed = manifest.stored.get("settings", {}).get("seed") if settings.seed is None else settings.seed
-    manifest.adopt(recorded)
-    manifest.check("settings", describe(replace(settings, seed=seed, options=contender.options), recorded.keys))
-    return manifest.doubt
-
-
-def _save(path: Path, text: str) -> None:
-    with atomic_write(path, advice=RESUMABLE) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -59,6 +59,7 @@ class Variant:
     options: Mapping[str, Any] = field(default_factory=dict)  # of `VLM.ask`, over those of the whole run
     memory: EncoderCache | None = None  # by default one for all
     timed: Callable[[list[Task], float], None] | None = None  # told of each turn's tasks and seconds
+    seed: int | None = None  # by default the run's
 
 
 def run(inputs: Inputs, output: PathLike, *, methods: Methods = None, **settings: Any) -> Summary:
@@ -112,7 +113,8 @@ class _Run:
 
         seed, self.sets = team.lead(self._seed), []
         for path, variant in zip(paths, sets.values(), strict=True):
-            own = replace(self.settings, seed=seed, options={**self.settings.options, **variant.options})
+            options = {**self.settings.options, **variant.options}
+            own = replace(self.settings, seed=seed if variant.seed is None else variant.seed, options=options)
             self.sets.append(_Set(path, variant, own, resolve(variant.methods)))
         for each, done in zip(self.sets, team.lead(self._check), strict=True):
             each.done, each.methods = done, with_table(each.methods, each.settings)

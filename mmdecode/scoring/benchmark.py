@@ -17,7 +17,7 @@ from mmdecode.errors import require
 from mmdecode.records import Fields
 from mmdecode.scoring import yesno
 from mmdecode.scoring.entries import Entry, PathLike, Paths
-from mmdecode.scoring.join import join
+from mmdecode.scoring.join import gist, join
 from mmdecode.scoring.words import Mention
 
 Tally = dict[str, float]
@@ -96,7 +96,20 @@ class Benchmark(ABC):
 
     def unit(self, entry: Entry) -> str:
         """Answers about one photo are not independent, so they are resampled together."""
-        return entry.photo or entry.record.where
+        return entry.photo or f"{entry.record.where}, record {entry.number}"
+
+    def subject(self, entry: Entry) -> tuple[str, ...] | None:
+        """What is equal for two answers to one question. Any two captions of a photo count as that."""
+        if not isinstance(entry.label, bool):
+            return (entry.photo,) if entry.photo else None
+        if self.settings.labels:  # the join has given each label one answer
+            return None
+        about, asked = entry.photo or entry.id, gist(entry.question) or entry.id
+        return (entry.group, about, asked) if about and asked else None
+
+    def comparable(self, answers: Sequence[Entry], questions: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
+        """Another project's answers and labelled questions, in the form in which they can be joined."""
+        return list(answers), list(questions)
 
     def groups(self, entry: Entry) -> tuple[str, ...]:
         return (entry.group,) if entry.group else ()
@@ -104,16 +117,20 @@ class Benchmark(ABC):
     def says(self, entry: Entry) -> bool | None:
         return self._parse(entry.answer, entry.question, entry.label)
 
-    def summary(self, entries: Sequence[Entry], tallies: Sequence[Tally]) -> dict[str, Any]:
-        """The scores of all entries, and of each group under `groups`."""
+    def members(self, entries: Sequence[Entry]) -> dict[str, list[int]]:
+        """The places of each group's entries."""
         members: dict[str, list[int]] = defaultdict(list)
         for number, entry in enumerate(entries):
             for group in self.groups(entry):
                 members[group].append(number)
+        return members
+
+    def summary(self, entries: Sequence[Entry], tallies: Sequence[Tally]) -> dict[str, Any]:
+        """The scores of all entries, and of each group under `groups`."""
         scores = self.scores(entries, tallies)
         groups = {
             group: self.scores([entries[number] for number in own], [tallies[number] for number in own])
-            for group, own in members.items()
+            for group, own in self.members(entries).items()
         }
         return {**scores, "groups": groups} if groups else scores
 

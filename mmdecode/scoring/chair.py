@@ -1,5 +1,6 @@
 """CHAIR: objects that a caption names and its photo lacks. Rohrbach et al., EMNLP 2018, arXiv 1809.02156."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -62,6 +63,9 @@ class Chair(Benchmark):
             found = {known[name] for name in names} | {token.word for tokens in described for token in tokens}
             classes[photo] = frozenset(found - {None})
         return [replace(entry, label=classes[entry.photo]) for entry in entries if entry.photo in classes]
+
+    def comparable(self, answers: Sequence[Entry], questions: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
+        return by_photo(answers, questions)
 
     def expected(self, entry: Entry) -> list[str]:
         return sorted(entry.label)
@@ -152,6 +156,16 @@ def with_photos(entries: Sequence[Entry]) -> list[Entry]:
     for entry in entries:
         require(entry.photo, f"{entry} names no image. Name the field with --image-field.")
     return [replace(entry, photo=photo_key(entry.get("image_id")) or entry.photo) for entry in entries]
+
+
+def by_photo(captions: Sequence[Entry], questions: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
+    """Each with its photo as its id. Projects word their prompts differently, so those only tell a photo's apart."""
+    asked = Counter(entry.photo for entry in questions)
+
+    def keyed(entry: Entry) -> Entry:
+        return replace(entry, id=entry.photo, question=entry.question if asked[entry.photo] > 1 else "")
+
+    return list(map(keyed, with_photos(captions))), list(map(keyed, questions))
 
 
 def _own_objects(entry: Entry) -> list[str]:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from mmdecode.errors import ImageError, require
 from mmdecode.records.photos import find_image
 from mmdecode.scoring.benchmark import Benchmark, Column, Settings, Tally, Totals, ratio
-from mmdecode.scoring.chair import style, style_metrics, with_photos
+from mmdecode.scoring.chair import by_photo, style, style_metrics, with_photos
 from mmdecode.scoring.coco import Annotations
 from mmdecode.scoring.entries import Entry, paths
 from mmdecode.scoring.words import tokens
@@ -67,6 +67,9 @@ class ClipScore(Benchmark):
         subjects = [Subject(self._image(entry), references.get(entry.photo or "", [])) for entry in entries]
         _ = self.clip  # so that a comparison fails before it generates anything
         return [replace(entry, label=subject) for entry, subject in zip(entries, subjects, strict=True)]
+
+    def comparable(self, answers: Sequence[Entry], questions: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
+        return by_photo(answers, questions)
 
     def _image(self, entry: Entry) -> Path | bytes:
         image = (entry.image.get("bytes") or entry.image.get("path")) if isinstance(entry.image, dict) else entry.image

@@ -37,6 +37,7 @@ class Entry:
     answer: str = ""
     label: Any = None
     group: str = ""  # POPE's variant, MME's subtask or AMBER's dimension
+    number: int = 0  # its place in its file, which may have all its records on one line
 
     def get(self, name: str) -> Any:
         """Any other field, however its name is spelt."""
@@ -138,7 +139,7 @@ def read_answers(sources: Sources, fields: Fields, partial: bool, notes: list[st
             short = f"{source} is an unfinished run, with {len(own):,} of its {planned:,} records."
             require(partial, f"{short} Resume it, or pass --partial to score those.")
             notes.append(short)
-        answered = [entry for _, entry in own if entry is not None]
+        answered = [replace(entry, number=place) for place, (_, entry) in enumerate(own, 1) if entry is not None]
         require(
             given or not answered or not all(_is_question(entry, fields) for entry in answered),
             f"{source} holds questions, not answers. Score a model's answers, and give this file as --labels.",

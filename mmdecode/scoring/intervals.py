@@ -62,3 +62,14 @@ def intervals(benchmark: Benchmark, samples: Mapping[str, Any]) -> dict[str, dic
     """Those of the metrics that tables show."""
     keys = [column.key for column in (*benchmark.columns, *benchmark.totals)]
     return {key: interval(samples[key]) for key in keys if key in samples}
+
+
+def intervals_by_group(benchmark: Benchmark, entries: Sequence[Entry], tallies: Sequence[Tally]) -> dict[str, Any]:
+    """For one set of answers: its `intervals`, and its `group_intervals` if it has groups."""
+
+    def of(places: Sequence[int]) -> dict[str, dict[str, float]]:
+        (samples,) = resample(benchmark, [entries[n] for n in places], [[tallies[n] for n in places]])
+        return intervals(benchmark, samples)
+
+    groups = {group: of(places) for group, places in benchmark.members(entries).items()}
+    return {"intervals": of(range(len(entries))), **({"group_intervals": groups} if groups else {})}

@@ -14,6 +14,11 @@ def _wording(question: str) -> str:
     return " ".join(re.findall(r"\w+|\S", question.lower().replace("imange", "image")))
 
 
+def gist(question: str) -> str:
+    """Without the instructions that follow it."""
+    return _wording(question.partition("?")[0])
+
+
 def _same_question(answer: Entry, label: Entry) -> bool:
     """A prompt may wrap the question in instructions, and so may a file of labels."""
     asked, labelled = _wording(answer.question), _wording(label.question)
@@ -32,7 +37,7 @@ def _key(answers: Sequence[Entry], labels: Sequence[Entry]) -> Callable[[Entry],
     if all(entry.photo and entry.question for entry in both):
         return lambda entry: entry.photo
     if all(entry.question for entry in both):
-        return lambda entry: _wording(entry.question.partition("?")[0])
+        return lambda entry: gist(entry.question)
     bare = next(entry for entry in both if entry.id is None)
     raise MMDecodeError(
         f"{bare.record.where} has no id, so answers and labels cannot be joined. Name the field with --id-field, "
@@ -42,6 +47,12 @@ def _key(answers: Sequence[Entry], labels: Sequence[Entry]) -> Callable[[Entry],
 
 def join(answers: Sequence[Entry], labels: Sequence[Entry], *, partial: bool, by_order: bool) -> list[Entry]:
     """The answers that have a label, in order, each with its label's truth, group and photo."""
+    paired = pair(answers, labels, partial=partial, by_order=by_order)
+    return [_labelled(answer, labels[number]) for number, answer in paired.items()]
+
+
+def pair(answers: Sequence[Entry], labels: Sequence[Entry], *, partial: bool, by_order: bool) -> dict[int, Entry]:
+    """The answers that have a label, in order, each by the place of its label."""
     if by_order:
         return _in_order(answers, labels)
     key = _key(answers, labels)
@@ -84,10 +95,10 @@ def join(answers: Sequence[Entry], labels: Sequence[Entry], *, partial: bool, by
             len({labels[number].group for number in fitting}) == 1 or all(number in used for number in fitting),
             f"The answer at {answer} fits several files of labels. Give only the one that it answers.",
         )
-    return [_labelled(answer, labels[number]) for number, answer in used.items()]
+    return used
 
 
-def _in_order(answers: Sequence[Entry], labels: Sequence[Entry]) -> list[Entry]:
+def _in_order(answers: Sequence[Entry], labels: Sequence[Entry]) -> dict[int, Entry]:
     require(
         len(answers) == len(labels),
         f"There are {len(answers):,} answers and {len(labels):,} labels; joining by order needs as many of each.",
@@ -95,7 +106,7 @@ def _in_order(answers: Sequence[Entry], labels: Sequence[Entry]) -> list[Entry]:
     for answer, label in zip(answers, labels, strict=True):
         if not _agree(answer, label):
             raise _mismatch(answer, label)
-    return list(map(_labelled, answers, labels))
+    return dict(enumerate(answers))
 
 
 def _labelled(answer: Entry, label: Entry) -> Entry:

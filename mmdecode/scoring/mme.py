@@ -55,6 +55,9 @@ class Mme(Benchmark):
             self.notes.append(f"{len(entries) - len(paired):,} images have only one answer and are left out.")
         return paired
 
+    def comparable(self, answers: Sequence[Entry], questions: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
+        return list(map(_placed, answers)), list(questions)
+
     def unit(self, entry: Entry) -> str:
         return f"{entry.group}/{entry.photo}"
 

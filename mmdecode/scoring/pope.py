@@ -53,6 +53,18 @@ class Pope(Benchmark):
             ]
         return [replace(entry, label=yes_or_no(entry)) for entry in entries]
 
+    def subject(self, entry: Entry) -> tuple[str, ...] | None:
+        """A group may be just a file's name, and two systems' files still answer the same questions."""
+        return super().subject(replace(entry, group=_variant(entry) or str(entry.get("category") or "")))
+
+    def comparable(self, answers: Sequence[Entry], questions: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
+        # A file's name is no variant, and would keep the answers of one from the questions of another.
+        asked = [entry if entry.group in _VARIANTS else replace(entry, group="") for entry in questions]
+        given = [replace(entry, group=_variant(entry)) for entry in answers]
+        if _has_offsets(given, asked):
+            return list(map(_without_offset, given)), asked
+        return given, list(map(_without_offset, asked)) if _has_offsets(asked, given) else asked
+
     def _labels(self, path: Path) -> list[Entry]:
         fields = Fields(label=self.settings.fields.label)
         files = [file for file in sorted(path.iterdir()) if _holds_labels(file, fields)] if path.is_dir() else [path]

@@ -232,7 +232,9 @@ def test_the_other_benchmarks_agree_with_score(benchmark, folder, formats, tmp_p
     result = compare(benchmark, inputs, "fastv", tmp_path / "out", images=images, **options)
     for own in result["sets"][:2]:
         alone = mm.score(benchmark, own["answers"], **options)
-        assert own["scores"] == {key: value for key, value in alone.items() if key not in ("benchmark", "notes")}
+        others = ("benchmark", "notes", "intervals", "group_intervals", "bootstrap")
+        assert own["scores"] == {key: value for key, value in alone.items() if key not in others}
+        assert own["intervals"] == {key: pytest.approx(ends) for key, ends in alone["intervals"].items()}
     assert Page(Path(result["report"]).read_text()).tags.count("img") == len(result["photos"])
 
 

@@ -1,11 +1,8 @@
-import json
-import sys
 from typing import Annotated
 
 from typer import Argument, Option
 
 from mmdecode.cli import flags, scoring_flags
-from mmdecode.utils.terminal import printable
 
 
 def command(
@@ -26,12 +23,14 @@ def command(
     prompt_field: scoring_flags.FieldName = None,
     label_field: scoring_flags.FieldName = None,
     answer_field: scoring_flags.FieldName = None,
+    intervals: Annotated[bool, Option("--intervals/--no-intervals", help="Resample the photos for intervals.")] = True,
+    table_format: scoring_flags.Format = "text",
     as_json: flags.Json = False,
 ) -> None:
     """Score answers on a hallucination benchmark."""
     from mmdecode.scoring import score
-    from mmdecode.scoring.tables import score_table
 
+    scoring_flags.check_printing(table_format, as_json)
     scores = score(
         benchmark,
         answers,
@@ -48,7 +47,6 @@ def command(
         prompt_field=prompt_field,
         label_field=label_field,
         answer_field=answer_field,
+        intervals=intervals,
     )
-    print(json.dumps(scores, indent=2) if as_json else score_table(scores))
-    for note in scores["notes"]:
-        print(f"Note: {printable(note)}", file=sys.stderr)
+    scoring_flags.print_result(scores, table_format, as_json)
