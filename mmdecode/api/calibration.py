@@ -5,7 +5,6 @@ from __future__ import annotations
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from mmdecode.core.claims import Claim
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.request import Request
 from mmdecode.defaults import FEWEST_TO_CALIBRATE, MOST_TO_CALIBRATE
-from mmdecode.errors import require
+from mmdecode.errors import MMDecodeError, require
 from mmdecode.verification import Verify
 from mmdecode.verification.closing import is_named
 from mmdecode.verification.things import Span
@@ -25,6 +24,9 @@ from mmdecode.verification.things import Span
 _TOKENS = 160  # of each caption, unless the caller says otherwise
 _STRANGERS = 12  # things per photo that are taken from the other photos' captions
 _FEWEST_THINGS = 10  # of either kind
+# The threshold is halfway from this quantile to the median of a photo's own things. An invented thing suits its
+# scene, so it scores higher than most strangers do.
+_HIGH_FOR_A_STRANGER = 0.8
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,7 @@ def calibrate(
         isinstance(images, list | tuple) and FEWEST_TO_CALIBRATE <= len(images) <= MOST_TO_CALIBRATE,
         f"Calibration takes a list of {FEWEST_TO_CALIBRATE} to {MOST_TO_CALIBRATE} photos of different scenes.",
     )
-    verify, *others = resolve(method)
-    require(isinstance(verify, Verify) and not others, "Only verify has a threshold to calibrate.")
-    assert isinstance(verify, Verify)
+    verify = only_verify(method)
     options = {"max_new_tokens": _TOKENS, "memory": EncoderCache(), **options}
     marking = replace(verify, mark=True)
 
@@ -75,8 +75,15 @@ def calibrate(
         min(len(named), len(strangers)) >= _FEWEST_THINGS,
         "The captions name too few different things to calibrate on. Use more photos, of more varied scenes.",
     )
-    threshold = round((median(named) + median(strangers)) / 2, 2)
+    threshold = round(float(np.median(named) + np.quantile(strangers, _HIGH_FOR_A_STRANGER)) / 2, 2)
     return Calibration(replace(verify, threshold=threshold), named, strangers)
+
+
+def only_verify(method: Verify | str) -> Verify:
+    match resolve(method):
+        case [Verify() as verify]:
+            return verify
+    raise MMDecodeError(f"Only verify has a threshold to calibrate, and this is {method!r}.")
 
 
 def _scores(call: Call, requests: Iterable[Request]) -> list[dict[str, float]]:

@@ -40,3 +40,4 @@ EncoderPrecision = Annotated[
     str | None, Option(metavar="NAME", help="The vision encoder's arithmetic: int8, bfloat16, auto or exact.")
 ]
 DecoderPrecision = Annotated[str | None, Option(metavar="NAME", help="The decoder's weights: int8, auto or exact.")]
+Field = Annotated[str | None, Option(metavar="NAME", help="Default: found by its usual names.")]

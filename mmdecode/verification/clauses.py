@@ -1,7 +1,7 @@
 """A sentence's clauses, and the places at which one can end early and still be a sentence."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from mmdecode.verification.things import is_concrete
 from mmdecode.verification.words import ARTICLES, Tag, Word, vocabulary
@@ -61,6 +61,13 @@ def cut_before(words: Words, limit: int, is_fragment: bool) -> Words:
     return []
 
 
+def may_share_a_noun(first: Words, second: Words) -> bool:
+    """Whether the words on either side of a conjunction may be like those of "a dirt or gravel road"."""
+    phrase = list(takewhile(lambda word: word.tag in (Tag.ADJECTIVE, Tag.NOUN), second))
+    has_article = any(word.text in ("a", "an") for word in first[-2:-1])
+    return has_article and len(phrase) > 1 and not phrase[-1].is_plural
+
+
 def inserted(text: str) -> Word:
     return Word(text, -1, -1, Tag.CONJUNCTION if text.isalpha() else Tag.MARK)
 
@@ -75,6 +82,8 @@ def _opens_a_clause(words: Words) -> bool:
 def _is_a_seam(kept: Words, rest: Words) -> bool:
     """Whether `rest` only adds to a phrase that is finished."""
     last, first = kept[-1], rest[0]
+    if first.tag is Tag.CONJUNCTION and may_share_a_noun(kept, rest[1:]):
+        return False
     if first.text in (",", ";", "(") or first.tag is Tag.CONJUNCTION:
         return last.tag in (Tag.NOUN, Tag.NAME, Tag.QUOTATION) or last.text in ("it", "them") or _ends_a_predicate(kept)
     if last.tag is not Tag.NOUN or not is_concrete(last) or _awaits_a_place(kept):
@@ -92,7 +101,7 @@ def _ends_a_predicate(words: Words) -> bool:
 
 
 def _awaits_a_place(words: Words) -> bool:
-    """ "With its head" says nothing without "on a pillow"."""
+    """As "with its head" does, which says nothing without "on a pillow"."""
     phrase = [word.text for word in words if word.tag not in (Tag.NOUN, Tag.ADJECTIVE)][-3:]
     return bool(phrase) and phrase[-1] in _POSSESSIVES and not {"with", "has", "have"}.isdisjoint(phrase)
 

@@ -24,9 +24,7 @@ def lost_phrases(claims: Sequence[Claim]) -> Iterator[tuple[str, str, float]]:
             name = claim.thing.lower()
             if tagged(name)[-1].is_plural:
                 yield "", name, claim.score
-            elif re.search(
-                rf"\ban? (?:[\w,-]+ ){{0,2}}{re.escape(name)}\b(?<! of {re.escape(name)})", claim.sentence.lower()
-            ):
+            elif re.search(rf"\ban? {_MODIFIERS}{re.escape(name)}\b", claim.sentence.lower()):
                 yield article(name), name, claim.score
 
 

@@ -3,7 +3,15 @@
 import re
 from collections.abc import Container
 
-from mmdecode.verification.clauses import Words, cut_before, has_verb, inserted, is_complete, stands_alone
+from mmdecode.verification.clauses import (
+    Words,
+    cut_before,
+    has_verb,
+    inserted,
+    is_complete,
+    may_share_a_noun,
+    stands_alone,
+)
 from mmdecode.verification.words import Tag, Word, vocabulary
 
 # Lists are found by a pattern over one letter per word.
@@ -67,7 +75,8 @@ def _without_item(words: Words, at: int, is_fragment: bool) -> Words:
     items = [words[start:stop] for start, stop in spans if not start <= at < stop]
     is_subject = not is_fragment and (not has_verb(before) or any(word.tag is Tag.VERB for word in after[:1]))
     shares_determiner = at < spans[0][1] and letters[found.start()] == "D" and _needs_determiner(items[0])
-    is_doubtful = at < spans[0][1] and _may_be_no_list(before, after)
+    first, last = (words[slice(*spans[place])] for place in (0, -1))
+    is_doubtful = may_share_a_noun(first, last) or (at < spans[0][1] and _may_be_no_list(before, after))
     if is_subject or is_doubtful or shares_determiner or (len(items) == 1 and _needs_several(before, items[0])):
         return []
 

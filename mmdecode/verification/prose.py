@@ -11,7 +11,7 @@ from mmdecode.verification.sentences import Sentence
 from mmdecode.verification.things import Span
 from mmdecode.verification.words import is_english, tagged, vocabulary
 
-_POINTS_BACK = vocabulary("it its they their he his she her this these both each")
+_POINTS_BACK = vocabulary("it its they their he his she her this these both each others another")
 _SAYS_NOTHING = vocabulary("a an the also and ,")
 _SHORTEST_REPEAT = 3  # words that say something
 _SHORTEST_REPEATED_ENDING = 4

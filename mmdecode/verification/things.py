@@ -1,6 +1,7 @@
 """Finding the things that a sentence says are there. Any noun can be one: no list of objects is involved."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import zip_longest
 
 from mmdecode.verification.words import Tag, Word, is_english, tagged, vocabulary
 
@@ -38,7 +39,8 @@ _IDEAS = vocabulary(
     name brand term topic story message choice option method technique skill practice effort attempt break display
     source habitat breed species growth sight scenery surroundings decor setup glimpse trick sale gathering meeting
     journey adventure thrill progress flavor taste behavior demeanor status relationship privacy response pressure
-    temperature capital uppercase shading blur expanse fashion architecture characteristic component someone everyone"""
+    temperature capital uppercase shading blur expanse fashion architecture characteristic component someone everyone
+    mid-air accident gap opening rate mode"""
 )
 # These come with a creature or with the outdoors, and models deny them where they are plain to see.
 _TAKEN_FOR_GRANTED = vocabulary(
@@ -52,6 +54,7 @@ _CONCRETE_ALL_THE_SAME = vocabulary(
     """station lotion decoration vegetation intersection harness city vanity ambulance appliance entrance fence monument
     pavement ornament instrument apartment garment condiment document cement compartment basement"""
 )
+_TOWARDS = vocabulary("facing faces at to toward towards into from")
 _NEGATIONS = vocabulary("no not n't without neither nor never lack lacks lacking absence devoid")
 _ENDS_A_NEGATION = vocabulary("but although though while whereas only just except ; .")
 
@@ -64,7 +67,7 @@ def find_things(sentence: str) -> list[Span]:
     words = tagged(sentence)
     if not is_english(words):
         return []
-    denied = set(_denied(words))
+    denied = {*_denied(words), *_the_viewpoint(words)}
     runs = (_without_vague_ends(run) for run in _noun_runs(words) if run[-1].start not in denied)
     return [(run[0].start, run[-1].end) for run in runs if run]
 
@@ -106,7 +109,7 @@ def _without_vague_ends(run: list[Word]) -> list[Word]:
 def _denied(words: list[Word]) -> Iterator[int]:
     """The starts of the words under a negation, which lasts until the next clause."""
     is_denied = False
-    for word, after in zip(words, [*words[1:], None], strict=True):
+    for word, after in zip_longest(words, words[1:]):
         next_text = "" if after is None else after.text
         if word.text in _NEGATIONS:
             is_denied = next_text not in (",", "only")
@@ -115,4 +118,11 @@ def _denied(words: list[Word]) -> Iterator[int]:
         elif word.text == "," and after is not None and after.tag not in (Tag.NOUN, Tag.ADJECTIVE):
             is_denied = is_denied and next_text in ("or", "nor")
         if is_denied:
+            yield word.start
+
+
+def _the_viewpoint(words: list[Word]) -> Iterator[int]:
+    """The camera that someone faces is not in the picture."""
+    for first, second, word in zip(words, words[1:], words[2:], strict=False):
+        if first.text in _TOWARDS and (second.text, word.text) == ("the", "camera"):
             yield word.start

@@ -38,7 +38,7 @@ class Verify(Guard):
 
     replaces = True
 
-    threshold: float = -0.5
+    threshold: float = 0.0
     mark: bool = False
     refill: int = 5
     repeats: bool = False
@@ -98,6 +98,7 @@ class _Verification:
         self.row = row
         self.adapter = VisionAdapter.of(row.engine.adapter)
         self.questions = Questions(row, method.question)
+        self._history: list[tuple[int, str, Scored]] = []  # each sentence, after where its replacement stops
         self._begin()
 
     def judge(self, span: slice) -> WithSideRequests[Replace]:
@@ -135,7 +136,6 @@ class _Verification:
     def _begin(self) -> None:
         self.review = Review(self.method.threshold, self.method.mark, self.method.repeats)
         self.row.claims = self.review.claims
-        self._history: list[tuple[int, str, Scored]] = []  # each sentence, and where its replacement stops
 
     def _scored(self, written: Sequence[str]) -> WithSideRequests[list[tuple[str, Scored]]]:
         found = [(sentence, self._things(sentence)) for sentence in written if sentence]

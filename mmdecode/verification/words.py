@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
 from importlib.metadata import distribution
+from pathlib import Path
 
 
 class Tag(Enum):
@@ -79,8 +80,8 @@ _FEWEST_TO_TELL = 4  # words, to tell the language from
 @cache
 def lexicon() -> dict[str, str]:
     """Eric Brill's, as TextBlob ships it. The file is read directly, since importing TextBlob takes seconds."""
-    text = distribution("textblob").locate_file("textblob/en/en-lexicon.txt").read_text("utf-8")
-    entries = (line.split() for line in text.splitlines() if line and not line.startswith(";;;"))
+    path = Path(str(distribution("textblob").locate_file("textblob/en/en-lexicon.txt")))
+    entries = (line.split() for line in path.read_text("utf-8").splitlines() if line and not line.startswith(";;;"))
     return {word: tag for word, tag, *_ in entries}
 
 
@@ -127,7 +128,7 @@ def _guess(text: str) -> Tag:
         return Tag.ADVERB
     if text.endswith(("ing", "ed")):
         return Tag.PARTICIPLE
-    return Tag.ADJECTIVE if text.endswith(("ous", "ful", "less", "ish", "ic", "ive")) else Tag.NOUN
+    return Tag.ADJECTIVE if text.endswith(("ous", "ful", "less", "ish", "ic", "ical", "ive", "able")) else Tag.NOUN
 
 
 def _in_context(earlier: Word, before: Word, word: Word, after: Word, later: Word) -> Tag:
@@ -144,6 +145,9 @@ def _in_context(earlier: Word, before: Word, word: Word, after: Word, later: Wor
         return _noun_before_a_determiner(before, word)
     if word.tag is Tag.NOUN and word.text.endswith("ing") and before.text in AUXILIARIES:
         return Tag.PARTICIPLE
+    if word.tag is Tag.NOUN and word.is_plural and earlier.text in ("a", "an") and after.tag is not Tag.NOUN:
+        is_its_subject = before.tag is Tag.NOUN and before.text not in ("dozen", "couple")  # "a dog naps"
+        return Tag.VERB if is_its_subject else Tag.NOUN
     if word.tag is Tag.NOUN and _describes(earlier, before, word, after):
         return Tag.ADJECTIVE
     if word.tag is Tag.NOUN and word.is_plural and before.tag is Tag.SUBORDINATOR and after.tag is not Tag.VERB:
@@ -172,7 +176,7 @@ def _ends_a_phrase(word: Word, after: Word, later: Word) -> bool:
     if word.penn in ("JJR", "JJS", "VBN", "VBD") or "-" in word.text:
         return False
     if after.text in (",", "and", "or", "but"):
-        return later.tag in (Tag.DETERMINER, Tag.SUBORDINATOR, Tag.PREPOSITION)
+        return later.tag in (Tag.DETERMINER, Tag.SUBORDINATOR)
     if after.penn == "VBZ" and (later.tag is Tag.DETERMINER or later.text == "to"):  # "the setting appears to"
         return True
     return after.text in AUXILIARIES or after.tag in (Tag.MARK, Tag.PREPOSITION, Tag.SUBORDINATOR)

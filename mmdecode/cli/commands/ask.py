@@ -6,13 +6,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mmdecode.cli import flags
+from mmdecode.cli.claims import ClaimPrinter, print_doubts
 from mmdecode.cli.imports import heavy_imports
 from mmdecode.cli.pictures import check_picture_path, save_picture
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, DEFAULT_PROMPT
 from mmdecode.errors import require
 from mmdecode.utils.images import open_image
 from mmdecode.utils.templates import fill
-from mmdecode.utils.terminal import printable
 
 
 def command(
@@ -78,9 +78,10 @@ def command(
         explain=explain,
         show_kept=target is not None,
     )
+    printer = ClaimPrinter()
     for piece in stream:
         if not as_json:
-            print(printable(piece), end="", flush=True)
+            printer.add(piece, stream.claims)
     answer = stream.answer
     assert answer is not None
     if target and answer.kept:
@@ -89,10 +90,13 @@ def command(
         result = {"text": answer.text, "tokens": answer.tokens, "seed": answer.seed, "stats": dict(answer.stats)}
         if answer.explanation:
             result["explanation"] = [asdict(token) for token in answer.explanation]
+        if answer.claims is not None:
+            result["claims"] = [asdict(claim) for claim in answer.claims]
         print(json.dumps(result))
         return
     stats = answer.stats
     print(flush=True)
+    print_doubts(answer.claims or ())
     if answer.explanation:
         from mmdecode.cli.explanation import show_explanation
 

@@ -1,16 +1,11 @@
-import json
-import sys
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from mmdecode.cli import flags
+from mmdecode.cli.running import run_and_report
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, DEFAULT_PROMPT
-from mmdecode.jobs.running import run
 from mmdecode.jobs.settings import Settings
-from mmdecode.utils.terminal import printable
-
-Field = Annotated[str | None, Option(metavar="NAME", help="Default: found by its usual names.")]
 
 
 def command(
@@ -27,9 +22,9 @@ def command(
     ] = None,
     prompt_template: flags.PromptTemplate = None,
     system: flags.System = None,
-    id_field: Field = None,
-    image_field: Field = None,
-    prompt_field: Field = None,
+    id_field: flags.Field = None,
+    image_field: flags.Field = None,
+    prompt_field: flags.Field = None,
     limit: flags.Limit = None,
     model: flags.Model = DEFAULT_MODEL,
     revision: Annotated[str | None, Option(metavar="NAME", help="The model's branch, tag or commit.")] = None,
@@ -65,25 +60,4 @@ def command(
     """Answer a folder of images or files of questions. The same command resumes."""
     given = dict(locals())
     settings = {name: given[name] for name in given.keys() - {"inputs", "output", "method", "as_json"}}
-    try:
-        summary = run(inputs, output, methods=method, **settings)
-    except KeyboardInterrupt:
-        print("Stopped. The answers so far are kept; the same command resumes.", file=sys.stderr)
-        raise
-    if summary.spare:
-        return
-    fresh = summary.records - summary.resumed - summary.failed
-    if as_json:
-        counts = {"records": summary.records, "answered": fresh, "resumed": summary.resumed, "failed": summary.failed}
-        print(json.dumps({"output": output, **counts, "seconds": round(summary.seconds, 3)}))
-    else:
-        earlier = f", {summary.resumed:,} earlier" if summary.resumed else ""
-        print(printable(f"{output}: {fresh:,} of {summary.records:,} answered in {summary.seconds:.1f} s{earlier}."))
-    if summary.failed:
-        first = next(line for line in summary if "error" in line)
-        message = (
-            f"Error: {summary.failed:,} of {summary.records:,} records failed; the same command tries them again. "
-            f"The first is {first['source']}, line {first['line']}: {first['error']}"
-        )
-        print(printable(message), file=sys.stderr)
-        raise Exit(1)
+    run_and_report(inputs, output, as_json, methods=method, **settings)
