@@ -62,6 +62,9 @@ class Method(MethodBase):
                 f"{adapter.makes}. `mmdecode methods` lists what runs on it."
             )
 
+    def check_request(self, request: Request) -> None:
+        """Refuse a request's options or its other methods, before any heavy work. Its prompt may be a stand-in."""
+
     def prepare(self, row: RequestState) -> Prompt | WithSideRequests[Prompt]:
         """The prompt to decode from. It may rewrite `row.prompt`, and may first yield side requests."""
         return row.prompt
@@ -87,6 +90,9 @@ class Method(MethodBase):
 
 class Guide(Method, ABC):
     """Changes the next-token scores, from extra branches or from hidden states."""
+
+    # True if it may put its own scores in the place of the other guides'. It then comes last, wherever it is listed.
+    overrules: ClassVar[bool] = False
 
     def branches(
         self, row: RequestState
@@ -142,6 +148,7 @@ class Intervention(Method, ABC):
     # False edits only the tokens whose scores are used: the prompt's last, and the generated ones.
     # That is cheaper, and leaves the rest of the prompt in the prefix cache.
     edits_prompt: ClassVar[bool] = True
+    edits_branches: ClassVar[bool] = True  # False leaves the guides' branches alone, and on their fast kernels
 
     def layers(self, depth: int) -> Collection[int]:
         """The layers to edit, from 0 to `depth - 1`. The others keep their fast kernels."""
@@ -150,6 +157,18 @@ class Intervention(Method, ABC):
     def edit_scores(self, scores: Tensor, site: Site) -> Tensor:
         """New attention scores [heads, n, keys] in float32: scaled, and before the mask and the softmax."""
         return scores
+
+    def read_attention(self, weights: Tensor, values: Tensor, site: Site) -> Tensor | None:
+        """Look at the attention `weights` [heads, n, keys] and the `values` [kv heads, keys, size]; edit neither.
+
+        It is asked only about tokens whose scores are used. If the method is a guide too, it finds a result [n, ...]
+        in `Evidence.reading`.
+        """
+        return None
+
+    def edit_mlp(self, output: Tensor, site: Site) -> Tensor:
+        """A new output [n, d] of the layer's MLP: after any norm of its own, and before it joins the residual."""
+        return output
 
     def edit_hidden(self, hidden: Tensor, site: Site) -> Tensor:
         """A new output [n, d] of the layer."""

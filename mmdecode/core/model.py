@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import accumulate
 from typing import Any, ClassVar, Protocol, Self
 
 import torch
@@ -19,6 +20,7 @@ from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt
 from mmdecode.errors import UnsupportedError
 
 Rotary = tuple[Tensor, Tensor]  # cosines and sines, each [T, head size]
+Readings = dict[int, dict[Hashable, Tensor]]  # per row of an output, what methods made of its attention
 
 
 class Feature(Enum):
@@ -31,6 +33,7 @@ class Feature(Enum):
     ATTENTION = "reads attention weights"
     EMBEDDINGS = "lets a method read and change the prompt's embeddings"
     CHUNKS = "computes a prompt in parts"
+    PARTS = "reaches a layer's MLP and projections"
 
 
 class ForwardContext(Protocol):
@@ -54,6 +57,10 @@ class StepContext(ForwardContext, Protocol):
 
     attention: dict[int, Tensor]  # of the watched layers
 
+    def mlp_edit(self, layer: int) -> Callable[[Tensor], Tensor] | None:
+        """What the interventions do to the output of a layer's MLP, if anything."""
+        ...
+
     def edit_hidden(self, layer: int, hidden: Tensor) -> Tensor:
         """A layer's output, after the interventions."""
         ...
@@ -64,16 +71,23 @@ class Output:
     logits: Tensor  # [T, vocabulary]
     states: dict[int, Tensor]  # [T, d], numbered as transformers' `hidden_states`: the last includes the final norm
     attention: dict[int, Tensor] = field(default_factory=dict)  # [T, heads, cache slots] for watched layers
+    readings: Readings = field(default_factory=dict)
 
     def select(self, rows: slice) -> Output:
-        return Output(self.logits[rows], {layer: states[rows] for layer, states in self.states.items()})
+        states = {layer: own[rows] for layer, own in self.states.items()}
+        chosen = range(len(self.logits))[rows]
+        readings = {chosen.index(row): own for row, own in self.readings.items() if row in chosen}
+        return Output(self.logits[rows], states, readings=readings)
 
     @staticmethod
     def join(outputs: Sequence[Output]) -> Output:
         """One after the other, with the hidden states that all of them have."""
         layers = set.intersection(*(set(output.states) for output in outputs))
         states = {layer: torch.cat([output.states[layer] for output in outputs]) for layer in layers}
-        return Output(torch.cat([output.logits for output in outputs]), states)
+        starts = accumulate((len(output.logits) for output in outputs), initial=0)
+        placed = zip(starts, outputs, strict=False)
+        readings = {start + row: own for start, output in placed for row, own in output.readings.items()}
+        return Output(torch.cat([output.logits for output in outputs]), states, readings=readings)
 
 
 class Runtime(ABC):
@@ -89,6 +103,7 @@ class Runtime(ABC):
     # Whether prefill rounds activations to 8 bits. That turns the least difference in a sum into a large one, so all
     # else in prefill must then be the same to the bit, and decoded tokens must never stand in for a prompt's.
     rounds_prompts = False
+    has_parts = False  # whether it offers `edited_layer`, `attention_output`, `input_norm` and `feed_forward`
 
     @abstractmethod
     def layer(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
@@ -114,13 +129,36 @@ class Runtime(ABC):
         """Run a layer at least as far as `context.attend`, leaving `hidden` as it is."""
         self.layer(index, hidden.clone(), context)
 
+    def edited_layer(
+        self, index: int, hidden: Tensor, context: ForwardContext, edit: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """`layer`, with `edit` applied to the MLP's output [T, d] before that joins the residual stream."""
+        raise self._no_parts()
+
+    def attention_output(self, index: int, mixed: Tensor) -> Tensor:
+        """[T, d]: a layer's output projection of mixed values [T, heads * size]."""
+        raise self._no_parts()
+
+    def input_norm(self, index: int, hidden: Tensor) -> Tensor:
+        """The norm before a layer's attention."""
+        raise self._no_parts()
+
+    def feed_forward(self, index: int, hidden: Tensor) -> Tensor:
+        """A layer without its attention: `hidden` [T, d] plus what the MLP makes of it."""
+        raise self._no_parts()
+
+    def _no_parts(self) -> UnsupportedError:
+        return UnsupportedError(f"The {self.name} runtime cannot call the parts of a layer.")
+
     def step(self, hidden: Tensor, step: StepContext, taps: Collection[int]) -> Output:
         """All layers, the norm and the head, in a decoding pass."""
         states = {}
         for index in range(self.depth):
             if index in taps:
                 states[index] = hidden.clone()
-            hidden = step.edit_hidden(index, self.layer(index, hidden, step))
+            edit = step.mlp_edit(index)
+            hidden = self.layer(index, hidden, step) if edit is None else self.edited_layer(index, hidden, step, edit)
+            hidden = step.edit_hidden(index, hidden)
         states[self.depth] = self.norm(hidden)
         return Output(self.head(states[self.depth]), states, step.attention)
 

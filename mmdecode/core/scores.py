@@ -54,6 +54,12 @@ class Scores:
         """[picks, heads, slots] for a layer in `Search.watches`. Slots are the prompt, the trunk, then the tree."""
         return self._take(self.output.attention[layer], picks, [0] * len(picks))
 
+    def reading(self, picks: Sequence[Pick], method: object, layer: int) -> Tensor:
+        """[picks, ...]: what a method's `read_attention` returned in that layer of the main branch."""
+        readings, key = self.output.readings, (id(method), layer)
+        found = [readings[self._offsets[row][0] + node][key] for row, node in picks]
+        return torch.stack(found).to(self.engine.adapter.device)
+
     def guided(self, picks: Sequence[Pick]) -> tuple[Tensor, Tensor]:
         """The raw logits, and the scores after every guide in turn."""
         logits = self.logits(picks)
@@ -131,6 +137,10 @@ class Evidence:
     def hidden(self, layer: int) -> Tensor:
         """[n, d] from the main branch: the last layer, or one in the guide's `taps`."""
         return self._scores.hidden(self.picks, layer)
+
+    def reading(self, layer: int) -> Tensor:
+        """[n, ...]: what this method's own `read_attention` returned in that layer of the main branch."""
+        return self._scores.reading(self.picks, self._scores.engine.guides[self._guide], layer)
 
     def lens(self, layers: Sequence[int], norm: bool = True) -> Tensor:
         """[n, layers, vocabulary]: the output head applied to those layers' states, after the final norm if `norm`."""

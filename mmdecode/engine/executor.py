@@ -100,7 +100,7 @@ class Executor:
         prompt = branch.segment.prefix
         # A dropper that acts inside the decoder may read the question, so its work is never shared.
         steered = branch.segment.resume_at is not None
-        edited = any(edit.whole_prompt for edit in branch.edits)
+        edited = any(edit.is_private for edit in branch.edits)
         if steered or edited or not self._divides or not self.config.prefix_cache_bytes:
             return None
         horizon, stable = prompt.layout.next_position, self.runner.runtime.stable_length

@@ -48,14 +48,43 @@ def edits_for(
     """Interventions as the runner takes them."""
 
     def bound(method: Intervention, name: str) -> Callable[[Tensor, Place], Tensor] | None:
-        overridden = getattr(type(method), name) is not getattr(Intervention, name)
-        return partial(_edit, f"{method.name}.{name}", getattr(method, name), row, branch) if overridden else None
+        label = f"{method.name}.{name}"
+        return partial(_edit, label, getattr(method, name), row, branch) if overrides(method, name) else None
 
     return [
-        Edit(layers, bound(method, "edit_scores"), bound(method, "edit_hidden"), method.edits_prompt)
+        Edit(
+            layers,
+            scores=bound(method, "edit_scores"),
+            hidden=bound(method, "edit_hidden"),
+            whole_prompt=method.edits_prompt,
+            mlp=bound(method, "edit_mlp"),
+            reader=partial(_read, method, row, branch) if overrides(method, "read_attention") else None,
+            owner=id(method),
+        )
         for method, layers in interventions
-        if layers
+        if layers and (method.edits_branches or not branch)
     ]
+
+
+def overrides(method: Intervention, hook: str) -> bool:
+    return getattr(type(method), hook) is not getattr(Intervention, hook)
+
+
+def _site(row: RequestState, branch: int, place: Place, like: Tensor) -> Site:
+    return Site(row, branch, place.layer, place.positions, place.layout, place.visible, like.device)
+
+
+def _read(
+    method: Intervention, row: RequestState, branch: int, weights: Tensor, values: Tensor, place: Place
+) -> Tensor | None:
+    with row.catching():
+        reading = method.read_attention(weights, values, _site(row, branch, place, weights))
+        require(
+            reading is None or (isinstance(reading, Tensor) and reading.shape[:1] == weights.shape[1:2]),
+            f"{method.name}.read_attention must return None, or a tensor with a row for each token.",
+        )
+        return reading
+    return None
 
 
 def _edit(
@@ -63,9 +92,7 @@ def _edit(
 ) -> Tensor:
     """An error fails the request, and the pass goes on for the others."""
     with row.catching():
-        edited = hook(
-            values, Site(row, branch, place.layer, place.positions, place.layout, place.visible, values.device)
-        )
+        edited = hook(values, _site(row, branch, place, values))
         require(
             isinstance(edited, Tensor) and edited.shape == values.shape,
             f"{name} must return a tensor of the shape that it is given, {tuple(values.shape)}.",

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+from mmdecode.core.base import own_hook
 from mmdecode.core.context import MethodContext
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.model import Adapter, Feature
@@ -51,6 +52,9 @@ class Intake:
         _check_unchanged(request)
         request = self._completed(request, depth)
         methods = self.methods_for(request)
+        for method in methods.methods:
+            if hook := own_hook(method, "check_request", arguments=1):
+                hook(request)
         if methods.guards and request.rules.lockstep:
             raise UnsupportedError(
                 f"{methods.guards[0].name} takes tokens back, which your own logits processors and stopping criteria, "

@@ -11,6 +11,7 @@ from mmdecode.core.guard import Guard
 from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method, Search
 from mmdecode.core.model import Adapter, Feature
 from mmdecode.core.state import RequestState
+from mmdecode.engine.hooks import overrides
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.runner.interface import ModelRunner
 from mmdecode.search.beam import BeamSearch
@@ -37,6 +38,7 @@ def check_methods(methods: Sequence[object], adapter: Adapter) -> list[Method]:
         method.check(adapter)
         checked.append(method)
     _at_most_one([method for method in checked if isinstance(method, Dropper)], "each set the budget of visual tokens")
+    _at_most_one([own for own in checked if isinstance(own, Guide) and own.overrules], "each overrule the other guides")
     return checked
 
 
@@ -70,6 +72,8 @@ def needs(method: Method) -> set[Feature]:
         for feature in vars(kind).get("needs") or ()
         if isinstance(feature, Feature)
     }
+    if isinstance(method, Intervention) and overrides(method, "edit_mlp"):
+        declared.add(Feature.PARTS)
     in_decoder = isinstance(method, Dropper) and not method.before_decoder
     return declared | {Feature.DROPPING} if in_decoder else declared
 
@@ -79,7 +83,7 @@ class MethodGroup:
         self.methods = check_methods(context.methods, context.adapter)
         for method in self.methods:
             _check_support(method.name, needs(method), runner)
-        self.guides = [method for method in self.methods if isinstance(method, Guide)]
+        self.guides = sorted((own for own in self.methods if isinstance(own, Guide)), key=lambda own: own.overrules)
         self.droppers = [method for method in self.methods if isinstance(method, Dropper)]
         self.guards = [method for method in self.methods if isinstance(method, Guard)]
         _at_most_one([guard for guard in self.guards if guard.replaces], "each rewrite the answer")
@@ -142,6 +146,11 @@ def _edited_layers(method: Intervention, depth: int) -> frozenset[int]:
 
 
 def _check_support(name: str, features: set[Feature], runner: ModelRunner) -> None:
+    if features - runner.supports == {Feature.PARTS} and Feature.EDITS in runner.supports:
+        raise UnsupportedError(
+            f"{name} needs layers whose MLP and projections are named as Llama's are, and this model's are not. "
+            "Methods that leave a layer whole, such as PAI and VCD, work."
+        )
     if missing := [feature.value for feature in Feature if feature in features - runner.supports]:
         offered = [methods for feature, methods in _METHODS_THAT_NEED.items() if feature in runner.supports]
         advice = "" if Feature.DRAFTS in runner.supports else _HOOK_ADVICE

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mmdecode.core.model import Readings
 from mmdecode.runner.interface import Edit, Place
 
 QUERY_BLOCK = 128  # queries whose attention weights exist at one time
@@ -80,3 +81,16 @@ def mix(weights: Tensor, values: Tensor) -> Tensor:
 
 def score_edits(edits: Sequence[Edit], layer: int) -> list[Edit]:
     return [edit for edit in edits if edit.scores is not None and layer in edit.layers]
+
+
+def readers(edits: Sequence[Edit], layer: int) -> list[Edit]:
+    return [edit for edit in edits if edit.reader is not None and layer in edit.layers]
+
+
+def read(edits: Sequence[Edit], weights: Tensor, values: Tensor, place: Place, into: Readings, first_row: int) -> None:
+    """Show the readers some tokens' attention, and note what they return under those tokens' rows of the output."""
+    for edit in readers(edits, place.layer):
+        assert edit.reader is not None
+        result = edit.reader(weights, values, place)
+        for row, own in enumerate(() if result is None else result, first_row):
+            into.setdefault(row, {})[edit.owner, place.layer] = own

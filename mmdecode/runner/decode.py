@@ -8,8 +8,9 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mmdecode.core.host import send
-from mmdecode.core.model import Adapter, Rotary
+from mmdecode.core.model import Adapter, Readings, Rotary
 from mmdecode.runner import attention
 from mmdecode.runner.interface import DecodeItem, Place
 from mmdecode.runner.kv_cache import CacheSlot, KVCache, Pool, aligned, bucket
@@ -164,10 +165,12 @@ class DecodeContext:
         self.items = items
         self.sequences = [cache.sequences[item.seq] for item in items]
         self.attention: dict[int, Tensor] = {}
+        self.readings: Readings = {}
         edits = [edit for item in items for edit in item.edits]
         watched = {layer for item in items for layer in item.watches}
-        self.written_out = tuple(watched.union(*(edit.layers for edit in edits if edit.scores is not None)))
+        self.written_out = tuple(watched.union(*(edit.layers for edit in edits if edit.scores or edit.reader)))
         self.edited = tuple(set[int]().union(*(edit.layers for edit in edits if edit.hidden is not None)))
+        self.mlp_edited = tuple(set[int]().union(*(edit.layers for edit in edits if edit.mlp is not None)))
 
         lanes = bucket(max(len(items), self.sequences[0].slots[0].pool.lanes)) if cache.static else None
         self.packing = Packing.of([len(item.inputs) for item in items], lanes)
@@ -270,17 +273,18 @@ class DecodeContext:
         return mixed.flatten(1)
 
     def _attend_written_out(self, layer: int, query: Tensor, scale: float, mixed: Tensor) -> None:
-        """Work out again, into `mixed`, the sequences whose scores are edited or watched."""
+        """Work out again, into `mixed`, the sequences whose scores are edited, read or watched."""
         metadata = self.metadata[layer]
         for number, (item, slot) in enumerate(zip(self.items, metadata.group.slots, strict=True)):
             edits = attention.score_edits(item.edits, layer)
-            if not edits and layer not in item.watches:
+            if not edits and layer not in item.watches and not attention.readers(item.edits, layer):
                 continue
             rows = self.packing.rows(number)
             width = int(metadata.group.entries[rows.stop - 1]) + 1
             keys, values = slot.store[layer - slot.pool.layers.start, :, :, :width]
             place = self._place(number, layer, metadata.mask[rows, :width] == 0)
             weights = attention.weights(query[rows], keys, scale, place, edits)
+            attention.read(item.edits, weights, values, place, self.readings, rows.start)
             if edits:
                 mixed[rows] = attention.mix(weights, values)
             if layer in item.watches:
@@ -289,15 +293,20 @@ class DecodeContext:
                 self.attention[layer][rows, :, :width] = weights.transpose(0, 1)
         self._repeat_last(mixed)
 
+    def mlp_edit(self, layer: int) -> Callable[[Tensor], Tensor] | None:
+        return partial(self._edit, "mlp", layer) if layer in self.mlp_edited else None
+
     def edit_hidden(self, layer: int, hidden: Tensor) -> Tensor:
-        if layer in self.edited:
-            for number, item in enumerate(self.items):
-                rows = self.packing.rows(number)
-                for edit in item.edits:
-                    if edit.hidden is not None and layer in edit.layers:
-                        hidden[rows] = edit.hidden(hidden[rows], self._place(number, layer))
-            self._repeat_last(hidden)
-        return hidden
+        return self._edit("hidden", layer, hidden) if layer in self.edited else hidden
+
+    def _edit(self, part: Literal["mlp", "hidden"], layer: int, states: Tensor) -> Tensor:
+        for number, item in enumerate(self.items):
+            rows = self.packing.rows(number)
+            for edit in item.edits:
+                if (change := getattr(edit, part)) and layer in edit.layers:
+                    states[rows] = change(states[rows], self._place(number, layer))
+        self._repeat_last(states)
+        return states
 
     def _repeat_last(self, packed: Tensor) -> None:
         """Padding writes to the last token's place in the cache, so it must follow that token's edits."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,12 +30,20 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """Changes to one sequence's attention scores [heads, n, keys] and layer outputs [n, d]."""
+    """Changes to one sequence's attention scores [heads, n, keys], and to its MLP and layer outputs [n, d]."""
 
     layers: frozenset[int]
     scores: Callable[[Tensor, Place], Tensor] | None = None
     hidden: Callable[[Tensor, Place], Tensor] | None = None
     whole_prompt: bool = True  # or else only its last token, and the generated ones
+    mlp: Callable[[Tensor, Place], Tensor] | None = None
+    reader: Callable[[Tensor, Tensor, Place], Tensor | None] | None = None  # of attention weights and values
+    owner: Hashable = None  # with the layer, the key of what `reader` returns in `Output.readings`
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the prompt is computed in another way than usual, so that its keys and values cannot be shared."""
+        return self.whole_prompt or self.mlp is not None
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,11 +20,10 @@ from mmdecode.runner.stores import LastingStores
 class LayerRunner(ModelRunner):
     """Over any `Runtime`."""
 
-    supports = frozenset(Feature)
-
     def __init__(self, adapter: Adapter, runtime: Runtime) -> None:
         self.adapter = adapter
         self.runtime = runtime
+        self.supports = frozenset(Feature) if runtime.has_parts else frozenset(Feature) - {Feature.PARTS}
         self.cache = KVCache(LastingStores.of(adapter.model) if runtime.static else None, runtime.gathers)
         self._tables = RotaryTables(runtime)
         self._kernels = without_cudnn if adapter.device.type == "cuda" else nullcontext()
@@ -43,7 +42,7 @@ class LayerRunner(ModelRunner):
 
     def _rounds(self, item: PrefillItem) -> bool:
         """An edit of many tokens is worked out by torch, whose last bits depend on where a prompt is cut."""
-        return self.runtime.rounds_prompts and not any(edit.whole_prompt for edit in item.edits)
+        return self.runtime.rounds_prompts and not any(edit.is_private for edit in item.edits)
 
     def decode(self, items: Sequence[DecodeItem], taps: Collection[int] = ()) -> PassOutput:
         sequences = self.cache.sequences
@@ -55,6 +54,7 @@ class LayerRunner(ModelRunner):
         step = Runtime.step if any(item.edits for item in items) else type(self.runtime).step
         with self._kernels:
             output = step(self.runtime, context.hidden, context, taps)
+        output.readings = context.readings
         for item in items:
             sequences[item.seq].nodes += len(item.inputs)
         starts = dict(zip(ordered, context.packing.starts.tolist(), strict=True))

@@ -1,18 +1,22 @@
 """The model's own layers, so that LoRA, hooks, quantised weights and device maps all work as they are."""
 
 import threading
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmdecode import compat
 from mmdecode.core.model import ForwardContext, Rotary
 from mmdecode.runner.layer_spec import NeedsOwnForward, reads_positions
-from mmdecode.runner.reroute import reroute
+from mmdecode.runner.reroute import reroute, substitute
 from mmdecode.runner.stack import Stack, StackRuntime
 
 _DIGITS, _DIGIT_BITS = 4, 8  # bfloat16 holds whole numbers only up to 256
+# The first of these that a layer has makes what its MLP adds to the residual stream. Gemma and GLM norm that.
+_MLP_ENDS = ("post_feedforward_layernorm", "post_mlp_layernorm", "mlp")
 
 
 class Portable(StackRuntime):
@@ -28,6 +32,7 @@ class Portable(StackRuntime):
             reroute(layer, [layer.get_submodule("self_attn")], _Attend(self._call), strict=True)
             for layer in stack.layers
         ]
+        self.has_parts = all(map(_has_parts, stack.layers))
 
     def layer(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
         return self._run(self._layers[index], index, context, hidden[None])
@@ -35,6 +40,36 @@ class Portable(StackRuntime):
     def project(self, index: int, hidden: Tensor, context: ForwardContext) -> None:
         layer = self._layers[index]
         self._run(layer.self_attn, index, context, layer.input_layernorm(hidden[None]))
+
+    def edited_layer(
+        self, index: int, hidden: Tensor, context: ForwardContext, edit: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        self._call.edit = edit
+        output = self._run(self._edited_layers[index], index, context, hidden[None])
+        if self._call.edit is not None:
+            raise NeedsOwnForward(f"Layer {index} does not call its MLP as a module, so its output cannot be edited.")
+        return output
+
+    def attention_output(self, index: int, mixed: Tensor) -> Tensor:
+        output: Tensor = self._layers[index].self_attn.o_proj(mixed[None])[0]
+        return output
+
+    def input_norm(self, index: int, hidden: Tensor) -> Tensor:
+        normed: Tensor = self._layers[index].input_layernorm(hidden[None])[0]
+        return normed
+
+    def feed_forward(self, index: int, hidden: Tensor) -> Tensor:
+        output = self._unattending_layers[index](hidden[None], attention_mask=None, position_embeddings=None)
+        return compat.layer_states(output)[0]
+
+    @cached_property
+    def _edited_layers(self) -> list[Any]:
+        return [_with_mlp_hook(layer, partial(_edit_mlp, self._call)) for layer in self._layers]
+
+    @cached_property
+    def _unattending_layers(self) -> list[Any]:
+        """The layer's own code then places its norms and multipliers."""
+        return [substitute(layer, {layer.self_attn: _NoAttention()}) for layer in self._layers]
 
     def head(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.stack.head(hidden[None])[0]
@@ -65,6 +100,30 @@ class Portable(StackRuntime):
         if self._call.pending is not None:
             raise NeedsOwnForward(f"layer {index} has a replaced `forward` that bypasses the attention interface")
         return compat.layer_states(output)[0]
+
+
+def _has_parts(layer: Any) -> bool:
+    return hasattr(layer, "mlp") and hasattr(layer, "input_layernorm") and hasattr(layer.self_attn, "o_proj")
+
+
+def _with_mlp_hook(layer: nn.Module, hook: Callable[..., Any]) -> nn.Module:
+    """A twin, so that the model itself gets no hook."""
+    end = next(layer.get_submodule(name) for name in _MLP_ENDS if hasattr(layer, name))
+    hooked = compat.twin(end)
+    hooked.register_forward_hook(hook)
+    return substitute(layer, {end: hooked})
+
+
+def _edit_mlp(call: threading.local, module: nn.Module, arguments: Any, output: Any) -> Any:
+    edit, call.edit = call.edit, None
+    states = compat.layer_states(output)
+    edited = edit(states.flatten(0, -2)).reshape(states.shape)
+    return (edited, *output[1:]) if isinstance(output, tuple) else edited  # experts may add their routing
+
+
+class _NoAttention(nn.Module):
+    def forward(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, None]:
+        return torch.zeros_like(hidden_states), None
 
 
 def _shifts(device: torch.device) -> Tensor:

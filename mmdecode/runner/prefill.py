@@ -7,15 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mmdecode.core.host import send, take
-from mmdecode.core.model import Output, Rotary, Runtime
+from mmdecode.core.model import Output, Readings, Rotary, Runtime
 from mmdecode.core.prompt import Layout
 from mmdecode.core.prompt_state import PromptState
 from mmdecode.runner import attention
@@ -110,6 +111,7 @@ class PrefillContext:
         self.cache = cache
         self.chunks = [_Chunk(item, cache) for item in items]
         self._tables: dict[int | None, Rotary | None] = {}  # by window
+        self._readings: Readings = {}
 
     def run(self, taps: Collection[int]) -> Output:
         """The output at each item's last token."""
@@ -122,14 +124,18 @@ class PrefillContext:
             self._tap_prompts(layer, hidden)
             if layer in taps:
                 states[layer] = self._last_tokens(hidden)
-            hidden = runtime.layer(layer, hidden, self)
-            self._edit_hidden(layer, hidden)
+            hidden = self._edit("hidden", layer, self._layer(layer, hidden))
             self._add_features(layer, hidden)
         hidden = runtime.norm(self._steer(depth, hidden))
         self._tap_prompts(depth, hidden)
         states[depth] = self._last_tokens(hidden)
         self._commit()
-        return Output(runtime.head(states[depth]), states)
+        return Output(runtime.head(states[depth]), states, readings=self._readings)
+
+    def _layer(self, layer: int, hidden: Tensor) -> Tensor:
+        if any(edit.mlp and layer in edit.layers for chunk in self.chunks for edit in chunk.item.edits):
+            return self.runtime.edited_layer(layer, hidden, self, partial(self._edit, "mlp", layer))
+        return self.runtime.layer(layer, hidden, self)
 
     def _begin(self) -> None:
         for chunk in self.chunks:
@@ -168,12 +174,13 @@ class PrefillContext:
                 earlier = [chunk.sequence.states[layer]] if chunk.start else []
                 chunk.prompt.states[layer] = torch.cat([*earlier, own])
 
-    def _edit_hidden(self, layer: int, hidden: Tensor) -> None:
-        for chunk, own in zip(self.chunks, hidden.split(self._sizes), strict=True):
+    def _edit(self, part: Literal["mlp", "hidden"], layer: int, states: Tensor) -> Tensor:
+        for chunk, own in zip(self.chunks, states.split(self._sizes), strict=True):
             for edit in chunk.item.edits:
                 tokens = range(chunk.first_edited(edit), chunk.tokens.stop)
-                if tokens and edit.hidden is not None and layer in edit.layers:
-                    own[-len(tokens) :] = edit.hidden(own[-len(tokens) :], chunk.place(layer, tokens))
+                if tokens and (change := getattr(edit, part)) and layer in edit.layers:
+                    own[-len(tokens) :] = change(own[-len(tokens) :], chunk.place(layer, tokens))
+        return states
 
     def _add_features(self, layer: int, hidden: Tensor) -> None:
         for chunk, own in zip(self.chunks, hidden.split(self._sizes), strict=True):
@@ -212,6 +219,8 @@ class PrefillContext:
             chunk.prompt.last_queries = (queries, scale) if chunk.prompt.resume_at == layer + 1 else None
             own = self._attend_fused(chunk, layer, queries, entry, scale)
             self._attend_edited(chunk, layer, queries, entry, scale, own)
+            if not chunk.coming and attention.readers(chunk.item.edits, layer):
+                self._read_last(chunk, layer, queries, entry, scale)
             mixed.append(own.flatten(1))
         return torch.cat(mixed)
 
@@ -255,6 +264,13 @@ class PrefillContext:
             due = [edit for edit in edits if chunk.first_edited(edit) <= tokens.start]
             weights = attention.weights(queries[rows], entry[0], scale, chunk.place(layer, tokens, visible), due)
             mixed[rows] = attention.mix(weights, entry[1])
+
+    def _read_last(self, chunk: _Chunk, layer: int, queries: Tensor, entry: Tensor, scale: float) -> None:
+        """Show the readers the attention of the prompt's last token."""
+        edits, last = chunk.item.edits, range(chunk.tokens.stop)[-1:]
+        place = chunk.place(layer, last, chunk.visible(last, self.runtime.window(layer), entry.device))
+        weights = attention.weights(queries[-1:], entry[0], scale, place, attention.score_edits(edits, layer))
+        attention.read(edits, weights, entry[1], place, self._readings, self.chunks.index(chunk))
 
 
 class _Projection:

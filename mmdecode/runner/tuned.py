@@ -130,7 +130,10 @@ class _Layer:
 
     def __call__(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
         hidden = hidden + self.out(self.attend(index, hidden, context))
-        return hidden + self.down(self.gate_up(self._norm(hidden, self.mlp_norm)))
+        return hidden + self.mlp(hidden)
+
+    def mlp(self, hidden: Tensor) -> Tensor:
+        return self.down(self.gate_up(self._norm(hidden, self.mlp_norm)))
 
     def rounding(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
         """The same with one byte for each activation, in a prompt's pass."""
@@ -158,6 +161,8 @@ def _compiled_step(cuda: bool) -> Callable[..., Output]:
 
 
 class Tuned(StackRuntime):
+    has_parts = True
+
     def __init__(self, stack: Stack, compile: bool = False, packs: bool = True, int8: bool = False) -> None:
         super().__init__(stack)
         kernel = INT8 if int8 else PLAIN
@@ -182,6 +187,23 @@ class Tuned(StackRuntime):
 
     def project(self, index: int, hidden: Tensor, context: ForwardContext) -> None:
         self._layers[index].attend(index, hidden, context)
+
+    def edited_layer(
+        self, index: int, hidden: Tensor, context: ForwardContext, edit: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        layer = self._layers[index]
+        hidden = hidden + layer.out(layer.attend(index, hidden, context))
+        return hidden + edit(layer.mlp(hidden))
+
+    def attention_output(self, index: int, mixed: Tensor) -> Tensor:
+        return self._layers[index].out(mixed)
+
+    def input_norm(self, index: int, hidden: Tensor) -> Tensor:
+        layer = self._layers[index]
+        return _rms_norm(hidden, layer.attention_norm, layer.epsilon)
+
+    def feed_forward(self, index: int, hidden: Tensor) -> Tensor:
+        return hidden + self._layers[index].mlp(hidden)
 
     def norm(self, hidden: Tensor) -> Tensor:
         return self._norm(hidden) if self._norm else super().norm(hidden)
