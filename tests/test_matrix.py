@@ -15,12 +15,12 @@ from mmdecode.checking.answering import every_method
 from mmdecode.core.method import Drafter, Dropper, Guide
 from mmdecode.errors import UnsupportedError
 from tests.conftest import REPOSITORY
-from tests.support import tiny
+from tests.support import probes, tiny
 from tests.support.drafters import Oracle
 
 SEARCHES = {"greedy": {}, "sampled": {"temperature": 0.9, "top_k": 20}, "beams": {"num_beams": 2}}
 SHORT = {"opera": mm.OPERA(beams=2, candidates=2), "savcd": mm.SAVCD(distortion="noise")}
-NAMES = sorted({*every_method(), "msd", "draftmodel", "scd"})
+NAMES = sorted({*every_method(), "msd", "draftmodel", "scd", "probe"})
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,8 @@ def catalogue(tmp_path_factory):
     def methods(family):
         small, drafter = tiny.vlm(family), tiny.drafter(family, tmp_path_factory.mktemp(family))
         helped = {"msd": mm.MSD(drafter, 6), "draftmodel": mm.DraftModel(small, 4), "scd": mm.SCD(small, 4)}
-        return {**every_method(), **SHORT, **helped}
+        probe = probes.saved(small, tmp_path_factory.mktemp(family) / "probe.json")
+        return {**every_method(), **SHORT, **helped, "probe": mm.Probe(probe, opening="No,", otherwise="Yes")}
 
     return methods
 
@@ -50,6 +51,11 @@ def refusal(family, methods, **options):
     except UnsupportedError as error:
         return str(error)
     return None
+
+
+def never_runs(family, methods):
+    """Under greedy decoding or sampling."""
+    return all(refusal(family, methods, **SEARCHES[search]) for search in ("greedy", "sampled"))
 
 
 def test_every_family_and_method_is_in_the_matrix():
@@ -91,21 +97,16 @@ def support_table(catalogue):
     lines = ["| Model | Runtime | Images in a prompt | Refused methods |", "|---|---|---|---|"]
     for family in sorted(tiny.EVERY_BUILDER):
         adapter = adapt(*tiny.shared(family))
-        refused = [name for name in NAMES if refusal(family, [catalogue(family)[name]])]
+        refused = [name for name in NAMES if never_runs(family, [catalogue(family)[name]])]
         images = "any number" if adapter.most_images > 1 else "one"
         runtime = mm.Engine(adapter).runner.runtime.name.partition("/")[0]
         lines.append(row(f"`{family}` | {runtime} | {images}", refused))
     lines += ["", "| With | Refused methods |", "|---|---|"]
     methods = catalogue("idefics3")
-    for label, others, search in [
-        ("Greedy decoding", [], SEARCHES["greedy"]),
-        ("Sampling", [], SEARCHES["sampled"]),
-        ("Beam search", [], SEARCHES["beams"]),
-        ("A guide", [mm.VCD()], {}),
-        ("A dropper", [mm.FastV()], {}),
-        ("A drafter", [mm.NGram()], {}),
-    ]:
-        lines.append(row(label, [name for name in NAMES if refusal("idefics3", [methods[name], *others], **search)]))
+    for label, search in zip(["Greedy decoding", "Sampling", "Beam search"], SEARCHES.values(), strict=True):
+        lines.append(row(label, [name for name in NAMES if refusal("idefics3", [methods[name]], **search)]))
+    for label, other in [("A guide", mm.VCD()), ("A dropper", mm.FastV()), ("A drafter", mm.NGram())]:
+        lines.append(row(label, [name for name in NAMES if never_runs("idefics3", [methods[name], other])]))
     return "\n".join(lines)
 
 

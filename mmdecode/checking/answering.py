@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, replace
 from functools import cached_property
+from string import ascii_uppercase
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,7 +19,7 @@ from mmdecode.checking.measure import Contender, Stopwatch
 from mmdecode.checking.report import Mismatch, expect
 from mmdecode.core.method import Drafter, Guide, Method
 from mmdecode.errors import UnsupportedError
-from mmdecode.hallucination import CLIPGuided
+from mmdecode.hallucination import AGLA, CNTP, MVP, CLIPGuided
 from mmdecode.speculative import NGram
 
 _PROMPT = "Describe this image in detail."
@@ -32,7 +33,18 @@ def every_method() -> dict[str, Method]:
         defaults = {item.name: item.default for item in specs.settings(kind)}
         if "text" in kind.runs_on and MISSING not in defaults.values():
             methods[name] = specs.parse(f"{name}:length={_SIDE_ANSWER}" if "length" in defaults else name)
-    return {**methods, "clipguided": CLIPGuided(lambda _, sentences: [len(text) for text in sentences])}
+    return {
+        **methods,
+        "agla": AGLA(saliency=lambda image, question: [[0, 1], [2, 3]]),
+        "clipguided": CLIPGuided(lambda _, sentences: [len(text) for text in sentences]),
+        "cntp": CNTP(trials=3),
+        "mvp": MVP(tuple(ascii_uppercase), length=2, paths=2, path_length=1),
+    }
+
+
+def _search_for(methods: Sequence[Method]) -> dict[str, Any]:
+    """The checks are greedy, unless a method refuses that."""
+    return {"do_sample": True} if any(isinstance(method, CNTP) for method in methods) else {}
 
 
 class Answering:
@@ -60,8 +72,8 @@ class Answering:
         return [([self.other], "What is this?"), (several, "What are the colours, and how do they differ?")]
 
     def ours(self, inputs: Any, methods: Sequence[Method] = (), **options: Any) -> Any:
-        given = {**self.common, **self.options, "seed": 0, "return_dict_in_generate": True, **options}
-        return generate(self.adapter, **inputs, methods=methods, **given)
+        given = {**self.common, **_search_for(methods), **self.options, "seed": 0, "return_dict_in_generate": True}
+        return generate(self.adapter, **inputs, methods=methods, **{**given, **options})
 
     def contender(self, methods: Callable[[], Sequence[Method]] | None) -> Contender:
         """`None` stands for the model's own `generate`."""
@@ -144,7 +156,8 @@ class Answering:
                 raise
         # With no adapter, only a question has the raw image that some methods need.
         options = {"max_side": self.max_side, "max_new_tokens": self.common["max_new_tokens"], **self.options}
-        return f"{len(self.vlm.ask(self.image, _PROMPT, methods=methods, seed=0, **options).tokens)} tokens, by ask"
+        answer = self.vlm.ask(self.image, _PROMPT, methods=methods, seed=0, **options, **_search_for(methods))
+        return f"{len(answer.tokens)} tokens, by ask"
 
     def _together(self, methods: Sequence[Method]) -> str:
         drafters = [method for method in methods if isinstance(method, Drafter) and not isinstance(method, Guide)]

@@ -33,22 +33,22 @@ def choice(method: Method, name: str, options: Collection[str]) -> None:
         raise unknown(f"{method.name} {name}", str(value), options)
 
 
-def freeze_layers(method: Method) -> None:
-    """Turn a `layers` setting, such as a list or a range, into a tuple. `None` stays."""
-    given = vars(method)["layers"]
+def freeze_layers(method: Method, name: str = "layers") -> None:
+    """Turn a setting that names layers, such as a list or a range, into a tuple. `None` stays."""
+    given = vars(method)[name]
     if given is not None:
         layers = tuple(given) if isinstance(given, Iterable) else (given,)
         require(
             layers and all(isinstance(layer, Integral) for layer in layers),
-            f"{method.name}'s layers must be one or more whole numbers, not {given!r}.",
+            f"{method.name}'s {name} must be one or more whole numbers, not {given!r}.",
         )
-        vars(method)["layers"] = tuple(map(int, layers))
+        vars(method)[name] = tuple(map(int, layers))
 
 
-def check_layers(method: Method, layers: Collection[int], last: int) -> None:
+def check_layers(method: Method, layers: Collection[int], last: int, name: str = "layers") -> None:
     require(
         all(0 <= layer <= last for layer in layers),
-        f"{method.name}'s layers must be between 0 (the embeddings) and {last} on this model, not {list(layers)}.",
+        f"{method.name}'s {name} must be between 0 (the embeddings) and {last} on this model, not {list(layers)}.",
     )
 
 

@@ -16,17 +16,13 @@ from mmdecode.jobs.settings import Settings
 from mmdecode.records import Record
 from mmdecode.records.fields import is_blank, is_known, plain
 from mmdecode.records.photos import find_image
+from mmdecode.utils.questions import asks_yes_or_no
 
 Photos = tuple[str | bytes, ...]  # paths, or the content of files
 
 _OWN = ("answer", "error", "margin", "seed", "stats", "source", "line", "record")  # the fields that a run adds
 # LLaVA's files mark where the image goes. The look-behind tries a run of spaces once, and not from each of them.
 _PLACEHOLDER = re.compile(r"^(?:\s*<image>)+\s*|(?<!\s)\s*<image>\s*$")
-_YES_NO = re.compile(
-    r"(?:^|[.:!?\n] ?)(?:is|are|was|were|does|do|did|has|have|can|could|will|would|should) "
-    r"(?!you )(?:(?! or )[^.?\n]){1,300}\?|\byes(?: or |/)no\b",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +82,7 @@ def _has_yes_no_label(record: Record) -> bool:
 
 
 def is_yes_no(record: Record, prompt: str, settings: Settings) -> bool:
-    return bool(_YES_NO.search(prompt)) or (settings.prompt is None and _has_yes_no_label(record))
+    return asks_yes_or_no(prompt) or (settings.prompt is None and _has_yes_no_label(record))
 
 
 def image_names(record: Record, settings: Settings) -> Photos:

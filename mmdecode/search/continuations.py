@@ -1,0 +1,65 @@
+"""Several continuations of one answer, sampled side by side in its tree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmdecode.core import noise
+from mmdecode.core.results import Choice
+from mmdecode.core.scores import Pick, Scores
+from mmdecode.core.state import RequestState
+from mmdecode.search.validity import require_valid
+
+
+@dataclass(eq=False)
+class Continuation:
+    node: int  # whose scores give its next token
+    tokens: list[int]  # the whole answer
+    labels: tuple[int | str, ...] = ()  # of its noise; with none, it draws what plain sampling would
+    log_probabilities: list[float] = field(default_factory=list)  # of the tokens that it drew
+    notes: list[Any] = field(default_factory=list)  # on those
+    ending: str = ""  # why the answer is over, if it is
+
+    def hang(self, row: RequestState) -> None:
+        """Have the next pass score its last token."""
+        self.node = row.tree.add(self.node, self.tokens[-1])
+
+
+class Vectors(NamedTuple):
+    """Each [continuations, vocabulary]."""
+
+    logits: Tensor
+    guided: Tensor
+    final: Tensor  # after the logits processors too
+
+
+def next_scores(row: RequestState, scores: Scores, paths: Sequence[Continuation]) -> Vectors:
+    logits, guided = scores.guided([Pick(row, path.node) for path in paths])
+    rules, place = row.request.rules, row.request.place
+    if rules.pure:
+        return Vectors(logits, guided, rules.warp(guided))
+    parts = zip(paths, guided.split(1), logits.split(1), strict=True)
+    return Vectors(logits, guided, torch.cat([rules.process([(place, path.tokens)], g, z) for path, g, z in parts]))
+
+
+def draw(row: RequestState, paths: Sequence[Continuation], vectors: Vectors) -> None:
+    """Add a token to each continuation."""
+    request, final = row.request, vectors.final
+    noised = final
+    if request.sample:
+        keys = [noise.derive(request.seed, len(path.tokens), *path.labels) for path in paths]
+        noised = final + noise.gumbel(keys, final.shape[1], final.device)
+    tokens = require_valid(noised.argmax(-1), final)
+    gains = final.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+    ids, log_probabilities = torch.stack([tokens, gains]).tolist()  # float32 is exact up to 16 million
+    for at, (path, token) in enumerate(zip(paths, map(int, ids), strict=True)):
+        if request.annotate:
+            path.notes.append(row.note(Choice(len(path.tokens), token, *(own[at] for own in vectors))))
+        path.tokens = [*path.tokens, token]
+        path.log_probabilities.append(log_probabilities[at])
+        path.ending = row.ending(token, len(path.tokens), *request.rules.stops([(request.place, path.tokens)]))
