@@ -23,6 +23,7 @@ class PAI(Intervention, Guide):
     gamma - 1. The rule depends on the scores' offset, so an `alpha` that suits one family need not suit another.
     `blocks` count from 0. The authors edit all but the first 2 of 32, and by default other models skip the same share.
     The prompt's last token is edited too, which their code misses when the contrast is on. No branch is edited.
+    Their README runs `alpha=0.2`.
     """
 
     edits_prompt = False

@@ -66,7 +66,8 @@ class FittedProbe:
             require(path.stat().st_size <= MOST_BYTES, f"it is larger than {MOST_BYTES // 2**20} MiB")
             return cls._of(json.loads(path.read_bytes()))
         except (OSError, ValueError, OverflowError, RecursionError) as error:
-            raise MMDecodeError(f"Cannot load the probe {os.fspath(name)!r}: {error}.") from None
+            cause = f"it is not whole JSON ({error})" if isinstance(error, json.JSONDecodeError) else error
+            raise MMDecodeError(f"Cannot load the probe {os.fspath(name)!r}: {cause}.") from None
 
     @classmethod
     def _of(cls, content: Any) -> FittedProbe:

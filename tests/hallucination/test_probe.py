@@ -159,7 +159,10 @@ def test_a_damaged_file_is_refused(vlm, tmp_path, change, message):
         vlm.ask(tiny.picture(0), methods=mm.Probe(path))
 
 
-def test_a_missing_or_huge_file_is_refused(fitted, monkeypatch):
+def test_a_cut_missing_or_huge_file_is_refused(fitted, tmp_path, monkeypatch):
+    (tmp_path / "cut.json").write_text(Path(fitted).read_text()[:-20])
+    with pytest.raises(mm.MMDecodeError, match="not whole JSON"):
+        FittedProbe.load(tmp_path / "cut.json")
     with pytest.raises(mm.MMDecodeError, match="no such file"):
         FittedProbe.load(f"{fitted}.missing")
     monkeypatch.setattr(probe_file, "MOST_BYTES", 100)
