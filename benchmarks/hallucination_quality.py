@@ -1,24 +1,60 @@
 """CHAIR and POPE for the anti-hallucination methods, through `mm.compare`. The same command resumes.
 
-    python -m benchmarks.hallucination_quality COCO_FOLDER chair|pope|tune|confirm -o DIR --photos N
+    python -m benchmarks.hallucination_quality COCO_FOLDER verify|chair|pope -o DIR [--model NAME] [--calibrate]
 
-The folder holds `images/`, COCO's annotations and `pope_adversarial.jsonl`. The photos that POPE asks about first
-are the reporting half; `tune` uses the other half, and `confirm --with SPEC` tries its winner on the first.
+The folder holds `images/`, COCO's annotations and POPE's files. Scores are on its reporting half. Whatever is fitted
+or calibrated sees only the other. All sets of a stage share each photo's encoding.
 """
 
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import mmdecode as mm
-from mmdecode.scoring.tables import comparison_table
+from benchmarks.pope_questions import halves, questions
+from mmdecode.defaults import DEFAULT_MODEL, DETAILED_PROMPT
 
+SIDE = 512
+ONE_WORD = "{prompt}\nAnswer the question using a single word or phrase."
+SAMPLED = "temperature=0.8+top_p=0.9"
+LEAD = "m3id+deco:alpha=0.2"  # the best of five guides' settings on the tuning half
+GUIDES = ["vcd", "ritual", "deco", "dola", "icd", "revisit", "damro", "code", "vdgd", "savcd", "only", "pai", "vista"]
 SETS = {
-    "tune": ["m3id", "m3id:rate=0.005", "m3id:beta=0.4", "deco:alpha=0.2", "m3id+deco:alpha=0.2"],
-    "confirm": [],
-    "chair": ["vcd", "ritual", "deco", "opera", "m3id", "icd", "dola", "revisit"],
-    "pope": ["vcd", "ritual", "deco", "opera", "icd", "dola", "revisit"],
+    "verify": ["verify", "verify:refill=0"],
+    "chair": [
+        *("verify", f"verify+{LEAD}", LEAD, "m3id", *GUIDES, "pai:alpha=0.2"),
+        *("opera", "num_beams=5", f"cntp+{SAMPLED}", SAMPLED),
+    ],
+    "pope": [*GUIDES, "pai:alpha=0.2", "iava", "mvp:length=64,path_length=8"],
 }
+_PER_PHOTO = 6  # questions in each of POPE's files
+_EVERY = 7  # of the tuning photos, to calibrate on
+
+
+def captioning(coco: Path, half: str, synonyms: Path | None) -> dict[str, Any]:
+    photos = halves(coco)[half]
+    options = {"labels": coco, "synonyms": synonyms, "prompt": DETAILED_PROMPT, "max_new_tokens": 160}
+    return {"benchmark": "chair", "inputs": photos, **options}
+
+
+def polling(coco: Path) -> dict[str, Any]:
+    inputs = {"inputs": coco / "pope_adversarial.jsonl", "limit": _PER_PHOTO * len(halves(coco)["reporting"])}
+    return {"benchmark": "pope", **inputs, "images": coco / "images", "prompt_template": ONE_WORD, "max_new_tokens": 4}
+
+
+def fitted_probe(vlm: mm.VLM, coco: Path, folder: Path) -> mm.Probe:
+    labelled, path = folder / "tuning-questions.jsonl", folder / "probe.json"
+    if not path.exists():
+        asked = questions(coco)
+        records = (
+            {"image": str(photo.resolve()), "question": question.text, "label": question.present}
+            for photo in halves(coco)["tuning"]
+            for question in asked[photo][:_PER_PHOTO]
+        )
+        labelled.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+        mm.fit_probe(labelled, path, model=vlm, prompt_template=ONE_WORD, max_side=SIDE)
+    return mm.Probe(str(path), opening="No.", otherwise="Yes.")
 
 
 def main() -> None:
@@ -26,47 +62,27 @@ def main() -> None:
     parser.add_argument("coco", type=Path)
     parser.add_argument("stage", choices=SETS)
     parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument("--photos", type=int, default=105)
-    parser.add_argument("--skip", type=int, default=0, help="photos to pass over in a CHAIR stage")
-    parser.add_argument("--with", dest="sets", action="append", default=[], help="a further set")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--half", choices=("reporting", "tuning"), default="reporting", help="for captions")
+    parser.add_argument("--calibrate", action="store_true", help="add verify with a threshold from the tuning half")
+    parser.add_argument("--only", action="append", help="a set to run in place of the stage's own")
     parser.add_argument("--synonyms", type=Path)
-    parser.add_argument("--saved-only", action="store_true")
     given = parser.parse_args()
 
-    photos, questions = sorted((given.coco / "images").glob("*.jpg")), given.coco / "pope_adversarial.jsonl"
-    asked = dict.fromkeys(json.loads(line)["image"] for line in questions.read_text().splitlines())
-    reporting = [given.coco / "images" / name for name in asked][: len(photos) // 2]
-    tuning = [photo for photo in photos if photo not in reporting]
-    if given.stage == "pope":
-        task = {
-            "benchmark": "pope",
-            "inputs": questions,
-            "images": given.coco / "images",
-            "limit": 6 * given.photos,
-            "prompt_template": "{prompt}\nAnswer the question using a single word or phrase.",
-            "max_new_tokens": 4,
-        }
-    else:
-        task = {
-            "benchmark": "chair",
-            "inputs": (tuning if given.stage == "tune" else reporting)[given.skip :],
-            "limit": given.photos,
-            "labels": given.coco,
-            "synonyms": given.synonyms,
-            "prompt": "Please describe this image in detail.",
-            "max_new_tokens": 96,
-        }
-    result = mm.compare(
-        **task,
-        sets=SETS[given.stage] + given.sets,
-        output=given.output / given.stage,
-        controls=given.stage in ("chair", "pope"),
-        saved_only=given.saved_only,
-        max_side=512,
-        batch_size=16,
-        draft=False,
-    )
-    print(comparison_table(result))
+    vlm, folder = mm.load(given.model), given.output / given.stage
+    folder.mkdir(parents=True, exist_ok=True)
+    sets: dict[str, Any] = {spec: spec for spec in given.only or SETS[given.stage]}
+    if given.calibrate:
+        found = vlm.calibrate(halves(given.coco)["tuning"][::_EVERY], max_side=SIDE)
+        sets[f"verify:threshold={found.threshold}"] = found.method
+    if given.stage == "pope" and not given.only:
+        sets["probe"] = fitted_probe(vlm, given.coco, folder)
+    task = polling(given.coco) if given.stage == "pope" else captioning(given.coco, given.half, given.synonyms)
+    common = {**task, "sets": sets, "output": folder, "model": vlm, "max_side": SIDE, "draft": False}
+
+    # These sets are greedy, so the controls that sample are not run. Those that cost no run are added afterwards.
+    mm.compare(**common, controls=False)
+    print(mm.format_table(mm.compare(**common, saved_only=True), "markdown"))
 
 
 if __name__ == "__main__":

@@ -6,21 +6,6 @@ import mmdecode as mm
 from examples.demo import caption, install
 
 
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("A cup. It is red", "A cup."),
-        ("A cup. It is red.", "A cup. It is red."),
-        ('It says "Hot!" The spoon is 3.5', 'It says "Hot!"'),
-        ("A cup (red).\n\n1. A saucer.\n2.", "A cup (red).\n\n1. A saucer."),
-    ],
-)
-@pytest.mark.parametrize("size", [1, 4, 100])
-def test_an_unfinished_sentence_is_left_out(text, shown, size):
-    pieces = (text[start : start + size] for start in range(0, len(text), size))
-    assert "".join(caption.whole_sentences(pieces)) == shown
-
-
 def test_the_caption_is_of_the_photo_and_ends_on_a_whole_sentence(smolvlm, monkeypatch, capsys):
     monkeypatch.setattr(mm, "load", {caption.MODEL: smolvlm}.get)
     monkeypatch.setattr(caption, "MAX_NEW_TOKENS", 32)

@@ -14,6 +14,7 @@ class Ablation:
     name: str
     method: Any
     cut_off: float | None = None  # its `beta`, if nothing else is left of it; equal cut-offs then run once
+    label: str = "cut-off only"  # what is left of the method, for the control's name
 
 
 @dataclass(frozen=True)

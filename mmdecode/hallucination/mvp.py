@@ -82,7 +82,7 @@ class MVP(Guide):
             raise UnsupportedError(f"MVP answers by a vote, on which {rival} cannot act. Leave one of them out.")
 
     def controls(self) -> list[Control]:
-        return [Ablation("mvp:length=0", replace(self, length=0))] if self.length else []
+        return [Ablation("mvp:length=0", replace(self, length=0), label="no captions")] if self.length else []
 
     def prepare(self, row: RequestState) -> WithSideRequests[Prompt]:
         if not row.prompt.images:

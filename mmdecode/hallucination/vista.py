@@ -49,7 +49,8 @@ class VISTA(Intervention, Guide):
         settings.check_layers(self, self.taps(adapter.depth), adapter.depth - 1, "states")
 
     def controls(self) -> list[Control]:
-        return [Ablation("vista:strength=0", replace(self, strength=0.0))] if self.strength and self.gamma else []
+        unsteered = Ablation("vista:strength=0", replace(self, strength=0.0), label="no steering")
+        return [unsteered] if self.strength and self.gamma else []
 
     def layers(self, depth: int) -> range:
         return range(depth if self.strength else 0)

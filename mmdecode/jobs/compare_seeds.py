@@ -19,7 +19,8 @@ MOST_RUNS = 256  # each holds files open until the comparison ends
 # Built-in methods whose answers take nothing from the seed. Any other is repeated, which costs only time.
 UNSEEDED = frozenset(
     {
-        *("damro", "deco", "dola", "icd", "m3id", "opera", "revisit", "verify"),
+        *("damro", "deco", "dola", "icd", "m3id", "opera", "revisit"),
+        *("iava", "only", "pai", "probe", "verify", "vista"),
         *("divprune", "evict", "fastv", "mustdrop", "patchmerge", "pooldrop", "pyramiddrop", "stridedrop"),
         *("tiledrop", "visionzip", "zipvl"),
         *("draftmodel", "msd", "ngram"),

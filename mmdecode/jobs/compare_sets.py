@@ -202,7 +202,8 @@ def _sampled(asked: Sequence[Control], sampling: dict[str, Any], suffix: str) ->
     ending = f"T={temperature:g}{suffix}"
     yield _Wanted(f"sampling, {ending}", sampling)
     if ablations := [control for control in asked if isinstance(control, Ablation)]:
-        yield _Wanted(f"cut-off only, {'+'.join(each.name for each in ablations)}, {ending}", sampling, ablations)
+        label = " and ".join(dict.fromkeys(each.label for each in ablations))
+        yield _Wanted(f"{label}, {'+'.join(each.name for each in ablations)}, {ending}", sampling, ablations)
     elif beta := max((control.beta for control in asked if isinstance(control, CutOff)), default=0):
         # No weight to set to 0, so the same tokens are cut off by min_p, which acts after the temperature.
         yield _Wanted(f"cut-off only, beta={beta:g}, {ending}", {**sampling, "min_p": beta ** (1 / temperature)})

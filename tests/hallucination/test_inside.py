@@ -189,4 +189,4 @@ def test_controls_keep_only_the_cut_off():
     assert mm.PAI().controls() == [mm.Ablation("pai:alpha=0,gamma=1", mm.PAI(0, 1), 0.1)]
     assert mm.ONLY().controls() == [mm.Ablation("only:alpha=0,contrast=0", mm.ONLY(0, 0), 0.1), mm.Sharpening(4)]
     assert mm.IAVA().controls() == [mm.Ablation("iava:alpha=0", mm.IAVA(0), 0.1)]
-    assert mm.VISTA().controls() == [mm.Ablation("vista:strength=0", mm.VISTA(0))]
+    assert mm.VISTA().controls() == [mm.Ablation("vista:strength=0", mm.VISTA(0), label="no steering")]
