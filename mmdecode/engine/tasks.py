@@ -63,6 +63,7 @@ def audit(group: SequenceGroup, answer: Sequence[int], executor: Executor) -> Wi
 
     yield from prepare(group, executor)
     row.tokens = list(answer)
+    row.claims = []  # an empty answer is never judged
     row.stats.finish_reason = "end"
     yield from group.guards.review(row, rewound)
     row.stats.seconds = time.perf_counter() - group.request.created

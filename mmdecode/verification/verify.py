@@ -8,7 +8,6 @@ from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.guard import Guard, Replace
 from mmdecode.core.method import WithSideRequests
 from mmdecode.core.model import Adapter
-from mmdecode.core.prompt import Prompt
 from mmdecode.core.state import RequestState
 from mmdecode.errors import require
 from mmdecode.hallucination import settings
@@ -62,15 +61,12 @@ class Verify(Guard):
         closing(adapter)  # needs the processor and its chat template
         lexicon()
 
-    def prepare(self, row: RequestState) -> Prompt:
-        row.claims = []
-        return row.prompt
-
     def due(self, text: str) -> bool:
         return sentences.sentence_end(text) is not None
 
     def judge(self, row: RequestState, span: slice) -> WithSideRequests[Replace]:
         if not row.prompt.images:  # there is nothing to check against
+            row.claims = []
             return Replace(row.tokens[span])
         return (yield from row.own(Verify, lambda: _Verification(self, row)).judge(span))
 
