@@ -18,14 +18,18 @@ def is_named(thing: str, text: str) -> bool:
 
 
 def lost_phrases(claims: Sequence[Claim]) -> Iterator[tuple[str, str, float]]:
-    """The article, name and score of each omitted thing. A mass noun has no sure article, and is passed over."""
+    """The article, name and score of each omitted thing."""
     for claim in claims:
         if claim.fate == "omitted":
             name = claim.thing.lower()
-            if tagged(name)[-1].is_plural:
-                yield "", name, claim.score
-            elif re.search(rf"\ban? {_MODIFIERS}{re.escape(name)}\b", claim.sentence.lower()):
-                yield article(name), name, claim.score
+            yield _article_in(claim.sentence.lower(), name), name, claim.score
+
+
+def _article_in(sentence: str, name: str) -> str:
+    """Only the sentence can tell "a cup" from "grass", and "the" suits both."""
+    if any(word.is_plural for word in tagged(name)[-1:]):
+        return ""
+    return article(name) if re.search(rf"\ban? {_MODIFIERS}{re.escape(name)}\b", sentence) else "the "
 
 
 def article(name: str) -> str:

@@ -13,6 +13,7 @@ from mmdecode.core.results import Choice
 from mmdecode.core.state import RequestState
 from mmdecode.hallucination.margin import Margin
 from mmdecode.hallucination.wording import Wording, plain_request
+from mmdecode.verification.closing import is_named
 from mmdecode.verification.things import Span
 
 THING = "{thing}"  # where a question names it
@@ -53,7 +54,7 @@ class Questions:
         def begins_a_new_thing(token: int) -> bool:
             word = adapter.text([*opening, token]).removeprefix(_OPENING)
             is_a_word = word.startswith(" ") and word[1:].isalpha() and word.islower()
-            return is_a_word and word not in f" {said.lower()}" and bool(find(f"{_OPENING}{word}."))
+            return is_a_word and not is_named(word, said) and bool(find(f"{_OPENING}{word}."))
 
         firsts = [token for token in output.notes[0].tolist() if begins_a_new_thing(token)][:count]
         begun = [replace(prompt, ids=(*prompt.ids, token)) for token in firsts]

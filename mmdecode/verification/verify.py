@@ -20,7 +20,7 @@ from mmdecode.verification.review import Review, Scored
 from mmdecode.verification.things import Finder, Span, find_things
 from mmdecode.verification.words import is_english, lexicon, tagged
 
-_SURER = 1.5  # than the threshold, for a thing that the model had not named by itself
+_SURER = 1.0  # than the threshold, for a thing that the model had not named by itself
 
 
 @dataclass(frozen=True)

@@ -132,8 +132,8 @@ def test_the_closing_sentence_restores_what_went_with_a_clause():
     review = reviewed("An owl, two mice and the grass are on a table. A cat naps.", {"table"})
     phrases = {name: (article, score) for article, name, score in lost_phrases(review.claims)}
     review.add_closing(*closing_sentence(phrases, is_first=False))
-    assert review.text.strip() == "A cat naps. The image also shows an owl and mice."
-    assert [review.text.strip()[slice(*claim.span)] for claim in review.claims[-2:]] == ["owl", "mice"]
+    assert review.text.strip() == "A cat naps. The image also shows an owl, mice and the grass."
+    assert [review.text.strip()[slice(*claim.span)] for claim in review.claims[-3:]] == ["owl", "mice", "grass"]
     assert is_named("wine glass", "Two glasses") and is_named("horses", "a horse") and not is_named("car", "a carpet")
 
 
