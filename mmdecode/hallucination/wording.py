@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from PIL import Image
+
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.method import WithSideRequests
 from mmdecode.core.model import Adapter
@@ -15,7 +17,8 @@ from mmdecode.core.results import Choice
 from mmdecode.core.state import RequestState
 from mmdecode.errors import UnsupportedError, require
 
-_PROBE = "mmdecode-probe"
+_PROBE = "mmdecodeprobe"
+_PROBE_SIZE = (64, 64)
 
 
 def closing(adapter: Adapter) -> str:
@@ -30,10 +33,7 @@ class Wording:
     def __init__(self, row: RequestState) -> None:
         self.adapter, self.prompt = VisionAdapter.of(row.engine.adapter), row.prompt
         self.spans = self.adapter.spans(self.prompt)
-        self.end = self.spans[-1].stop
-        # Where the image leads the prompt, the text still opens with its own first token.
-        opening = getattr(self.adapter.decoder.config, "bos_token_id", None)
-        self.end += self.prompt.ids[self.end : self.end + 1] == (opening,)
+        self.end = self._after_images(self.prompt)
 
     def tokenize(self, text: str) -> tuple[int, ...]:
         """A model's own words may spell a placeholder, which would stand for no image."""
@@ -63,13 +63,17 @@ class Wording:
 
     def asking(self, text: str, image: int | None = None, opening: str = "") -> Prompt:
         """Another question in the same frame, about all the images or about one. `opening` begins its answer."""
-        ids, images = self.prompt.ids[: self.end], self.prompt.images
+        lead, trail = self._processors_frame
+        ids, images = self.prompt.ids[: self.spans[-1].stop if lead or trail else self.end], self.prompt.images
         if image is not None:
             self._check_apart()
             ids = ids[: self.spans[0].start] + ids[self.spans[image]] + ids[self.spans[-1].stop :]
             images = (images[image],)
         space = " " if opening and not self.closing[-1:].isspace() else ""
-        ids += self.tokenize(self.gap + text + self.closing + space + opening)
+        if lead or trail:
+            ids += lead + self.tokenize(text) + trail + (self.tokenize(space + opening) if opening else ())
+        else:
+            ids += self.tokenize(self.gap + text + self.closing + space + opening)
         return self.adapter.reworded(replace(self.prompt, ids=ids, images=images))
 
     def without_images(self, stand_ins: Sequence[tuple[int, ...]] | None = None) -> Prompt:
@@ -81,6 +85,31 @@ class Wording:
             ids[span] = stand_ins[number] if stand_ins else ()
         require(ids, "The prompt holds nothing but images, and this method needs some text.")
         return replace(self.prompt, ids=tuple(ids), images=())
+
+    @cached_property
+    def _processors_frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The tokens before and after a question, where a processor adds some that the chat template does not show.
+
+        The families that have an adapter add none.
+        """
+        adapter = self.adapter
+        if adapter.embeds_prompts:
+            return (), ()
+        message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _PROBE}]}
+        probe = adapter.chat([message], [Image.new("RGB", _PROBE_SIZE)])
+        ids = probe.ids[adapter.spans(probe)[-1].stop :]
+        stop = next((at for at in range(len(ids) + 1) if _PROBE in adapter.text(ids[:at])), 0)
+        start = max((at for at in range(stop) if _PROBE in adapter.text(ids[at:stop])), default=0)
+        if (alone := self.tokenize(_PROBE)) == ids[stop - len(alone) : stop]:  # with a space that the tokenizer adds
+            start = stop - len(alone)
+        is_as_shown = probe.ids[self._after_images(probe) :] == self.tokenize(self.gap + _PROBE + self.closing)
+        return ((), ()) if is_as_shown or not stop else (ids[:start], ids[stop:])
+
+    def _after_images(self, prompt: Prompt) -> int:
+        """Where the image leads the prompt, the text still opens with its own first token."""
+        end = self.adapter.spans(prompt)[-1].stop
+        opening = getattr(self.adapter.decoder.config, "bos_token_id", None)
+        return int(end + (prompt.ids[end : end + 1] == (opening,)))
 
     def _check_apart(self) -> None:
         if len(self.spans) != len(self.prompt.images):

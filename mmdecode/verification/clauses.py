@@ -13,7 +13,8 @@ _JOINS_CLAUSES = vocabulary("and but yet while whereas ;")
 _COMPLETES_A_NOUN = vocabulary("of than as per")  # "a cup of", "the same as"
 _BEFORE_A_PREPOSITION = vocabulary("next close adjacent due such similar along")
 _PAIRS = {"between": "and", "both": "and", "either": "or", "neither": "nor", "ranging": "to", "(": ")"}
-_POSSESSIVES = ARTICLES - {"a", "an", "the"}
+_OPENING_QUOTES = vocabulary('" \u201c')  # a whole quotation is one word
+_PICK_ONE_OUT = ARTICLES - {"a", "an", "the"} | vocabulary("one another some both each several")
 
 
 def clauses(words: Words) -> Iterator[tuple[Words, Words]]:
@@ -32,6 +33,11 @@ def has_verb(words: Words) -> bool:
     return any(word.tag is Tag.VERB for word in words)
 
 
+def is_a_fragment(words: Words) -> bool:
+    """Whether it never had a verb, as "A cat on a bed". After "the", a verb has only been missed."""
+    return not has_verb(words) and not any(word.text in ARTICLES - {"a", "an"} for word in words[:1])
+
+
 def is_complete(words: Words) -> bool:
     """Whether the main clause, and each that was opened since, has had its verb."""
     waiting = 1
@@ -46,7 +52,6 @@ def is_complete(words: Words) -> bool:
 
 
 def stands_alone(words: Words, is_fragment: bool) -> bool:
-    """A fragment, such as "A cat on a bed", never had a verb and needs none."""
     if is_fragment:
         return bool(words) and words[0].tag is not Tag.PREPOSITION
     return is_complete(words)
@@ -88,6 +93,8 @@ def _is_a_seam(kept: Words, rest: Words) -> bool:
         return last.tag in (Tag.NOUN, Tag.NAME, Tag.QUOTATION) or last.text in ("it", "them") or _ends_a_predicate(kept)
     if last.tag is not Tag.NOUN or not is_concrete(last) or _awaits_a_place(kept):
         return False
+    if first.text.endswith("ed") and any(word.tag is Tag.NOUN for word in rest[1:2]):  # "a boat shaped cake"
+        return False
     if first.tag is Tag.PREPOSITION:
         return first.text not in _COMPLETES_A_NOUN
     return first.tag in (Tag.PARTICIPLE, Tag.SUBORDINATOR) or first.text in {*_BEFORE_A_PREPOSITION, "visible"}
@@ -103,12 +110,14 @@ def _ends_a_predicate(words: Words) -> bool:
 def _awaits_a_place(words: Words) -> bool:
     """As "with its head" does, which says nothing without "on a pillow"."""
     phrase = [word.text for word in words if word.tag not in (Tag.NOUN, Tag.ADJECTIVE)][-3:]
-    return bool(phrase) and phrase[-1] in _POSSESSIVES and not {"with", "has", "have"}.isdisjoint(phrase)
+    return bool(phrase) and phrase[-1] in _PICK_ONE_OUT and not {"with", "has", "have"}.isdisjoint(phrase)
 
 
 def _is_left_open(kept: Words, rest: Words) -> bool:
     """Whether `rest` holds something that `kept` still needs: the second of a pair, or a subject's verb."""
     texts = [word.text for word in kept]
+    if any(word.text in _OPENING_QUOTES and word.start > before.end for before, word in pairwise(kept)):
+        return True
     for at, text in enumerate(texts):
         is_a_quantity = text in ("both", "either") and _PAIRS[text] not in [word.text for word in rest[:1]]
         if text in _PAIRS and _PAIRS[text] not in texts[at:] and not is_a_quantity:

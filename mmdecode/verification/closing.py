@@ -20,9 +20,10 @@ def is_named(thing: str, text: str) -> bool:
 def lost_phrases(claims: Sequence[Claim]) -> Iterator[tuple[str, str, float]]:
     """The article, name and score of each omitted thing."""
     for claim in claims:
-        if claim.fate == "omitted":
-            name = claim.thing.lower()
-            yield _article_in(claim.sentence.lower(), name), name, claim.score
+        name, sentence = claim.thing.lower(), claim.sentence.lower()
+        may_be_a_likeness = re.search(rf"\b(?:of|like) an? {_MODIFIERS}{re.escape(name)}", sentence)  # "a poster of a"
+        if claim.fate == "omitted" and not may_be_a_likeness:
+            yield _article_in(sentence, name), name, claim.score
 
 
 def _article_in(sentence: str, name: str) -> str:

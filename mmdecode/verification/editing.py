@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container
+from itertools import pairwise
 
 from mmdecode.verification.clauses import (
     Words,
@@ -21,6 +22,7 @@ _PHRASE = r"D*(?:R?J(?:,?&|,)?)*N+"
 _ITEM = re.compile(rf"{_PHRASE}(?:(?:o|(?=D)){_PHRASE})*+")
 _LIST = re.compile(rf"{_ITEM.pattern}(?:,{_ITEM.pattern})*,?&{_ITEM.pattern}")
 _NEEDS_SEVERAL = vocabulary("between both either neither are were mix mixture combination variety")
+_TAKE_A_LIST = vocabulary("with including as like by")
 _OPENS_AN_ASIDE = (Tag.PREPOSITION, Tag.PARTICIPLE, Tag.SUBORDINATOR, Tag.ADVERB)
 _EMPHASIS = re.compile(r"[*_]*")
 
@@ -39,9 +41,12 @@ def without(clause: Words, unwanted: Container[int], is_fragment: bool) -> Words
 
 def written(sentence: str, words: Words) -> tuple[str, dict[int, int]]:
     """Some of a sentence's words as text, and for each one's old start its new one."""
+    parts = [_as_written(sentence, word) for word in words]
+    marks = "".join(gap + spelling for gap, spelling in parts)
+    if marks.count("**") % 2 or marks.count("*") % 2:  # the cut went through an emphasis
+        parts = [(gap.rstrip("*"), spelling.rstrip("*")) for gap, spelling in parts]
     text, starts = "", {}
-    for word in words:
-        gap, spelling = _as_written(sentence, word)
+    for word, (gap, spelling) in zip(words, parts, strict=True):
         text += gap if text else gap.lstrip()
         starts[word.start] = len(text)
         text += spelling
@@ -76,22 +81,35 @@ def _without_item(words: Words, at: int, is_fragment: bool) -> Words:
     is_subject = not is_fragment and (not has_verb(before) or any(word.tag is Tag.VERB for word in after[:1]))
     shares_determiner = at < spans[0][1] and letters[found.start()] == "D" and _needs_determiner(items[0])
     first, last = (words[slice(*spans[place])] for place in (0, -1))
-    is_doubtful = may_share_a_noun(first, last) or (at < spans[0][1] and _may_be_no_list(before, after))
+    is_doubtful = may_share_a_noun(first, last) or (at < spans[0][1] and _may_begin_no_list(before, first, items))
     if is_subject or is_doubtful or shares_determiner or (len(items) == 1 and _needs_several(before, items[0])):
         return []
 
-    kept = [*before, *_listed(items, conjunction=words[spans[-1][0] - 1].text)]
+    conjunction = words[spans[-1][0] - 1].text
+    if len(items) == 1 and conjunction == "and" and any(word.text == "," for word in before[-1:]):
+        before = [*before[:-1], inserted("and")]  # the list began earlier, with items of another form
+    kept = [*before, *_listed(items, conjunction)]
     may_disagree = len(items) == 1 and any(word.tag is Tag.SUBORDINATOR or word.text == "both" for word in after[:2])
     if at < spans[-1][0] and not may_disagree:
         return kept + after
-    return kept if stands_alone(kept, is_fragment) else []  # what follows the last item may be about it alone
+    # What follows the last item may be about it alone.
+    if any(word.text == ")" for word in after[:1]):
+        kept.append(inserted(")"))
+    brackets = [word.text for word in kept if word.text in "()"]
+    return kept if stands_alone(kept, is_fragment) and len(brackets) % 2 == 0 else []
 
 
-def _may_be_no_list(before: Words, after: Words) -> bool:
-    """As in "their feet on the board and their arms raised"."""
-    if not before or not after:
-        return False
-    return before[-1].tag is Tag.PREPOSITION and before[-1].text != "with" and after[0].tag is Tag.PARTICIPLE
+def _may_begin_no_list(before: Words, first: Words, others: list[Words]) -> bool:
+    """Whether the other items may not fit into the place of the first."""
+    governor = before[-1] if before else inserted(",")
+    if governor.tag is Tag.PREPOSITION:  # "their feet on the board and their arms raised"
+        fits = governor.text in _TAKE_A_LIST
+    elif governor.tag is Tag.PARTICIPLE:  # "with sliced apples and sugar"
+        fits = not any(word.tag is Tag.PREPOSITION for word in before[-2:])
+    else:  # "there is a cup and two forks"
+        fits = governor.text not in ("is", "was") or not others[0][-1].is_plural
+    may_hold_the_others = any(word.text == "of" and second.tag is Tag.DETERMINER for word, second in pairwise(first))
+    return may_hold_the_others or not fits  # "a poster of a lion and a zebra"
 
 
 def _needs_determiner(item: Words) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from mmdecode.core.method import WithSideRequests
 from mmdecode.core.results import Choice
 from mmdecode.core.state import RequestState
+from mmdecode.errors import require
 from mmdecode.hallucination.margin import Margin
 from mmdecode.hallucination.wording import Wording, plain_request
 from mmdecode.verification.closing import is_named
@@ -41,6 +43,7 @@ class Questions:
             prompts = (self._wording.asking(self._question.replace(THING, name)) for name in new)
             outputs = yield [plain_request(self._row, prompt, 1, annotate=self._margin) for prompt in prompts]
             margins = torch.stack([output.notes[0][0] for output in outputs]).tolist()
+            require(all(map(math.isfinite, margins)), "The model's odds of yes against no are not finite. Try float32.")
             self._scores.update(zip(new, (round(margin, 4) for margin in margins), strict=True))
             self._row.stats.count("questions", len(new))
         return [self._scores[name] for name in names]

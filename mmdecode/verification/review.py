@@ -45,13 +45,13 @@ class Review:
         self._space = ""  # the widest since the last text that was kept
         self._ending = "\n"  # the white space after the last sentence; the first begins a line
         self._level = _PARAGRAPH  # of the current line
-        self._denied_item: int | None = None  # the level of an item whose label was denied, for as long as it lasts
+        self._denied_item: int | None = None  # the level of a denied label or heading, while text is under it
         self._items_lost: Counter[int] = Counter()  # per level, in the current numbered list
 
     def add(self, text: str, scored: Scored) -> None:
         """Take the next sentence, with the white space around it."""
         sentence = Sentence.parse(text)
-        is_a_fence = sentence.body.startswith("```")
+        is_a_fence = text.count("```") % 2 == 1
         self.is_in_code ^= is_a_fence
         if self.only_marks or self.is_in_code or is_a_fence:
             self._mark(text, scored)
@@ -133,8 +133,8 @@ class Review:
             if piece.revision.text:
                 self._prose.begin_section()
             return
-        if self._denied_item is None and piece.level >= _ITEM:
-            self._denied_item = piece.level
+        if self._denied_item is None:
+            self._denied_item = max(piece.level, _PARAGRAPH)  # a heading takes its list along, and no paragraph
         self._discard(piece)
 
     def _state(self, piece: _Piece) -> None:

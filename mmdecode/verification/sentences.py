@@ -7,7 +7,9 @@ from dataclasses import dataclass
 _CLOSERS = "\"'\u201d\u2019)\\]*_"
 _STOP = rf"[.!?]+[{_CLOSERS}]*"
 # A full stop is known to end a sentence only once the next has begun: "3.5", "e.g. this".
-_END = re.compile(rf"{_STOP}(?=[^\S\n]+[^\sa-z])|[\u3002\uff01\uff1f]|(?<=\S)(?=[^\S\n]*\n)")
+_END = re.compile(rf"{_STOP}(?=[^\S\n]+(?P<next>\S))|[\u3002\uff01\uff1f]|(?<=\S)(?=[^\S\n]*\n)")
+# An inch mark opens none, and one that has gone on for this long is taken to lack its end.
+_OPEN_QUOTATION = re.compile(r'(?:(?<![^\s(\[*:])"[^"]{0,200}|\u201c[^\u201d]{0,200})$')
 _NO_END = re.compile(r"(?:^[\s#*]*\d+|\b(?:Mr|Mrs|Ms|Dr|St|Mt|No|vs|approx|e\.g|i\.e|[A-Z]))\.$")
 _WHOLE = re.compile(rf"(?:{_STOP}|[\u3002\uff01\uff1f])$")
 _PARTS = re.compile(
@@ -26,8 +28,10 @@ def sentence_end(text: str) -> int | None:
     """The length of the first sentence or line of `text`, if no further text can change that."""
     for match in _END.finditer(text):
         sentence = text[: match.end()]
-        is_quoting = sentence.count('"') % 2 or sentence.count("\u201c") > sentence.count("\u201d")
-        if text[match.end() :].lstrip(" \t\r").startswith("\n") or not (is_quoting or _NO_END.search(sentence)):
+        if text[match.end() :].lstrip(" \t\r").startswith("\n"):
+            return match.end()
+        goes_on = (match["next"] or "").islower() and not sentence.lstrip()[:1].islower()
+        if not (goes_on or _OPEN_QUOTATION.search(sentence) or _NO_END.search(sentence)):
             return match.end()
     return None
 

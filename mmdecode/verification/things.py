@@ -1,7 +1,7 @@
 """Finding the things that a sentence says are there. Any noun can be one: no list of objects is involved."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import zip_longest
+from itertools import pairwise
 
 from mmdecode.verification.words import Tag, Word, is_english, tagged, vocabulary
 
@@ -55,12 +55,18 @@ _CONCRETE_ALL_THE_SAME = vocabulary(
     pavement ornament instrument apartment garment condiment document cement compartment basement"""
 )
 _TOWARDS = vocabulary("facing faces at to toward towards into from")
+_DESCRIBE = vocabulary(
+    """large small big little huge tall short long wide narrow thick thin flat round low high deep old new young
+    same main clear clean smooth rough soft hard sleek simple plain lush dense sparse open closed full orange
+    gentle calm serene ripe fresh cute warm cold wet pale vast slight sharp bold distinct unique such"""
+)
+_DESCRIBING_ENDINGS = ("y", "en", "ful", "ous", "ive", "al", "ent", "ant", "ar", "ble", "ored", "ish", "er")
 _NEGATIONS = vocabulary("no not n't without neither nor never lack lacks lacking absence devoid")
 _ENDS_A_NEGATION = vocabulary("but although though while whereas only just except ; .")
 
 
 def find_things(sentence: str) -> list[Span]:
-    """The spans of an English sentence's concrete nouns, with their compounds: "cup", "coffee table".
+    """The spans of an English sentence's concrete nouns, with their compounds: "cup", "coffee table", "hot dog".
 
     What is denied ("no clouds") or quoted is not a claim. A sentence in another language has none.
     """
@@ -69,7 +75,8 @@ def find_things(sentence: str) -> list[Span]:
         return []
     denied = {*_denied(words), *_the_viewpoint(words)}
     runs = (_without_vague_ends(run) for run in _noun_runs(words) if run[-1].start not in denied)
-    return [(run[0].start, run[-1].end) for run in runs if run]
+    kinds = {after.start: word.start for word, after in pairwise(words) if _names_a_kind(word)}
+    return [(kinds.get(run[0].start, run[0].start), run[-1].end) for run in runs if run]
 
 
 def is_concrete(word: Word) -> bool:
@@ -77,6 +84,12 @@ def is_concrete(word: Word) -> bool:
     if forms & _CONCRETE_ALL_THE_SAME:
         return True
     return len(word.text) > 1 and not forms & _NOT_THINGS and not any(own.endswith(_ABSTRACT_ENDINGS) for own in forms)
+
+
+def _names_a_kind(word: Word) -> bool:
+    """Whether this word before a noun may change what that is, as in "hot dog", and is no mere "large" or "red"."""
+    only_describes = word.text in _DESCRIBE | _NOT_THINGS or word.text.endswith(_DESCRIBING_ENDINGS)
+    return word.tag is Tag.ADJECTIVE and word.penn not in ("JJR", "JJS") and "-" not in word.text and not only_describes
 
 
 def _singulars(word: Word) -> set[str]:
@@ -107,18 +120,27 @@ def _without_vague_ends(run: list[Word]) -> list[Word]:
 
 
 def _denied(words: list[Word]) -> Iterator[int]:
-    """The starts of the words under a negation, which lasts until the next clause."""
+    """The starts of the words under a negation."""
     is_denied = False
-    for word, after in zip_longest(words, words[1:]):
-        next_text = "" if after is None else after.text
+    edge = Word("", 0, 0, Tag.MARK)
+    for before, word, after in zip([edge, *words], words, [*words[1:], edge], strict=False):
         if word.text in _NEGATIONS:
-            is_denied = next_text not in (",", "only")
-        elif word.text in _ENDS_A_NEGATION or word.tag in (Tag.VERB, Tag.SUBORDINATOR):
+            is_denied = after.text not in (",", "only")
+        elif _ends_a_negation(before, word, after):
             is_denied = False
-        elif word.text == "," and after is not None and after.tag not in (Tag.NOUN, Tag.ADJECTIVE):
-            is_denied = is_denied and next_text in ("or", "nor")
         if is_denied:
             yield word.start
+
+
+def _ends_a_negation(before: Word, word: Word, after: Word) -> bool:
+    """It covers "no cups, forks or bowls" and "not lying on a bed", but only the shirt of "no shirt on a horse"."""
+    if word.text in _ENDS_A_NEGATION or word.tag in (Tag.VERB, Tag.SUBORDINATOR):
+        return True
+    if word.tag in (Tag.PREPOSITION, Tag.PARTICIPLE):
+        return word.text != "of" and before.tag is not Tag.PARTICIPLE and before.text not in _NEGATIONS
+    if word.text == ",":
+        return after.tag not in (Tag.NOUN, Tag.ADJECTIVE) and after.text not in ("or", "nor")
+    return word.text == "and" and after.tag is Tag.DETERMINER
 
 
 def _the_viewpoint(words: list[Word]) -> Iterator[int]:

@@ -9,8 +9,9 @@ from mmdecode.core.guard import Guard, Replace
 from mmdecode.core.method import WithSideRequests
 from mmdecode.core.model import Adapter
 from mmdecode.core.state import RequestState
-from mmdecode.errors import require
+from mmdecode.errors import UnsupportedError, require
 from mmdecode.hallucination import settings
+from mmdecode.hallucination.margin import Margin
 from mmdecode.hallucination.wording import closing
 from mmdecode.verification import sentences, tokens
 from mmdecode.verification.closing import article, closing_sentence, is_named, lost_phrases
@@ -59,6 +60,8 @@ class Verify(Guard):
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)
         closing(adapter)  # needs the processor and its chat template
+        if not all(map(len, Margin(VisionAdapter.of(adapter)).tokens)):
+            raise UnsupportedError("Verify needs a tokenizer in which yes and no begin with different tokens.")
         lexicon()
 
     def due(self, text: str) -> bool:
@@ -102,16 +105,13 @@ class _Verification:
         stop = span.stop if row.finished else tokens.sentence_stop(self.adapter, row.tokens, span)
         text = tokens.text_of(self.adapter, row.tokens, slice(span.start, stop))
         written = list(sentences.split(text))
-        is_cut_off = row.stats.finish_reason == "length" and not self.method.mark
-        if is_cut_off and written and not self.review.is_in_code:
-            is_all_there_is = not self._history and len(written) == 1  # then a fragment is better than nothing
-            written[-1] = finished_part(written[-1]) or (written[-1] if is_all_there_is else "")
-
-        for sentence, scored in (yield from self._scored(written)):
-            self._history.append((stop, sentence, scored))
-            self.review.add(sentence, scored)
+        if row.stats.finish_reason == "length" and not self.method.mark:
+            yield from self._add(written[:-1], stop)
+            yield from self._add_cut_off("".join(written[-1:]), stop)
+        else:
+            yield from self._add(written, stop)
         if row.finished:
-            self.review.finish(is_cut_off)
+            self.review.finish(is_cut_off=False)
             yield from self._refill()
 
         shown = self.review.text[len(before) :]
@@ -133,11 +133,23 @@ class _Verification:
         self.review = Review(self.method.threshold, self.method.mark, self.method.repeats)
         self.row.claims = self.review.claims
 
-    def _scored(self, written: Sequence[str]) -> WithSideRequests[list[tuple[str, Scored]]]:
+    def _add(self, written: Sequence[str], stop: int) -> WithSideRequests[None]:
         found = [(sentence, self._things(sentence)) for sentence in written if sentence]
         things = [sentence[start:end] for sentence, spans in found for start, end in spans]
         scores = iter((yield from self.questions.scores(things)))
-        return [(sentence, {span: next(scores) for span in spans}) for sentence, spans in found]
+        for sentence, spans in found:
+            scored = {span: next(scores) for span in spans}
+            self._history.append((stop, sentence, scored))
+            self.review.add(sentence, scored)
+
+    def _add_cut_off(self, sentence: str, stop: int) -> WithSideRequests[None]:
+        review, whole = self.review, finished_part(sentence)
+        is_all_there_is = not whole and not review.text.strip() and not any(own.withheld for own in review.claims)
+        if is_all_there_is or review.is_in_code:
+            yield from self._add([sentence], stop)
+        else:
+            yield from self._add([whole], stop)
+            review.finish(is_cut_off=True)
 
     def _things(self, sentence: str) -> list[Span]:
         if self.method.finder is None and not is_english(tagged(sentence)):

@@ -44,7 +44,7 @@ def vocabulary(words: str) -> frozenset[str]:
 
 _WORD = re.compile(
     r"""
-      "[^"\n]*(?:"|$) | \u201c[^\u201d\n]*(?:\u201d|$) | `[^`\n]*`
+      (?<![\w.,])"[^"\n]*" | \u201c[^\u201d\n]*\u201d | `[^`\n]*`
     | [^\W_]+(?=n['\u2019]t\b) | n['\u2019]t\b | ['\u2019](?:s|re|ve|ll|d|m)\b
     | \d+(?:[.,:]\d+)+ | [^\W_]+(?:-[^\W_]+)* | [^\s*_]
     """,
@@ -110,7 +110,7 @@ def _look_up(match: re.Match[str], is_first: bool) -> Word:
     text = match[0].lower().replace("\u2019", "'")
     penn = lexicon().get(text) or lexicon().get(text.rpartition("-")[2], "")
     tag = _FIXED.get(text) or _TAGS.get(penn) or _guess(text)
-    if text[0] in '"\u201c`':
+    if text[0] in '"\u201c`' and len(text) > 1:
         tag = Tag.QUOTATION
     elif not text[-1].isalnum():
         tag = Tag.MARK
@@ -176,24 +176,27 @@ def _ends_a_phrase(word: Word, after: Word, later: Word) -> bool:
     if word.penn in ("JJR", "JJS", "VBN", "VBD") or "-" in word.text:
         return False
     if after.text in (",", "and", "or", "but"):
-        return later.tag in (Tag.DETERMINER, Tag.SUBORDINATOR)
+        return later.tag in (Tag.DETERMINER, Tag.SUBORDINATOR, Tag.CONJUNCTION)
     if after.penn == "VBZ" and (later.tag is Tag.DETERMINER or later.text == "to"):  # "the setting appears to"
         return True
     return after.text in AUXILIARIES or after.tag in (Tag.MARK, Tag.PREPOSITION, Tag.SUBORDINATOR)
 
 
 def _verb_in_context(earlier: Word, before: Word, word: Word, after: Word) -> Tag:
-    if word.penn == "VBD":  # a description is in the present tense, so this is mostly "a stuffed toy" or "a cat sat"
-        return Tag.ADJECTIVE if _opens_a_phrase(earlier, before) else Tag.PARTICIPLE
+    if word.penn == "VBD":  # a description is in the present tense, so this is mostly "a stuffed toy" or "a saw"
+        if not _opens_a_phrase(earlier, before):
+            return Tag.PARTICIPLE
+        return Tag.ADJECTIVE if word.text.endswith("ed") or after.tag is Tag.NOUN else Tag.NOUN
     if before.text == "to" or (before.tag is Tag.VERB and before.penn == "MD"):
         return Tag.INFINITIVE
     if _opens_a_phrase(earlier, before) or before.tag in (Tag.PREPOSITION, Tag.ADJECTIVE):
         return Tag.NOUN
     disagrees = before.tag is Tag.NOUN and not before.is_plural and word.penn in ("VB", "VBP")  # "a kitchen sink"
-    if disagrees or after.text in AUXILIARIES - {"have"}:
+    is_a_subject = after.text in AUXILIARIES - {"have"} or (before.tag is Tag.DETERMINER and after.tag is Tag.VERB)
+    if disagrees or is_a_subject:
         return Tag.NOUN
-    is_listed = before.text in ("", ",", "and", "or") and (after.tag is Tag.MARK or after.text in ("and", "or"))
-    return Tag.NOUN if is_listed else Tag.VERB
+    stands_alone = {before.tag, after.tag} <= {Tag.MARK, Tag.CONJUNCTION}  # in a list, or as a label
+    return Tag.NOUN if stands_alone else Tag.VERB
 
 
 def _noun_before_a_determiner(before: Word, word: Word) -> Tag:

@@ -363,3 +363,17 @@ def test_the_commands(tmp_path, capsys):
     results = {finding.name: finding.result for finding in report.findings}
     assert {results[name] for name in ("vcd", "ritual", "icd", "m3id", "deco", "dola", "ngram")} == {"ok"}
     assert results["fastv"] == "refused"
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "fuyu"])
+def test_a_side_question_has_the_tokens_of_a_fresh_one(kind):
+    """PaliGemma's processor and Fuyu's add tokens that no chat template shows."""
+    vlm, asked = wrapped(kind), []
+
+    class Asks(mm.Method):
+        def prepare(self, row):
+            asked.append(mm.side_request(row, "Any cup?").prompt.ids)
+            return row.prompt
+
+    vlm.ask(IMAGES, TEXT, methods=Asks(), max_new_tokens=1)
+    assert asked == [vlm.prompt(IMAGES, "Any cup?").ids]

@@ -36,6 +36,14 @@ def reviewed(text, denied=(), *, mark=False, repeats=False, cut_off=False):
         ("Das Bild zeigt eine Katze, die auf einem Sofa liegt.", ""),
         ("\u4e00\u53ea\u732b\u3002", ""),
         ('{"object": "dog"}', ""),
+        ("A large red plate holds a hot dog, near a remote control.", "plate, hot dog, remote control"),
+        ('The TV is 55" wide, and the lamp is 9" tall.', "TV, lamp"),
+        ("- **Bear**: It is brown.", "Bear"),
+        ("Both bears appear to be happy.", "bears"),
+        ("There is a laptop, a remote, and a mouse.", "laptop, remote, mouse"),
+        ("A man without a shirt riding a horse.", "man, horse"),
+        ("A cat not far from a dog, and not lying on a bed.", "cat, dog"),
+        ("A bathroom with no window and a sink.", "bathroom, sink"),
     ],
 )
 def test_things(sentence, things):
@@ -77,6 +85,20 @@ def test_things(sentence, things):
         ("### Left\n- A fork\n\n### Right\n- A cup\n- A fork", "fork", "### Right\n- A cup"),
         ("A cat naps. It has these:\n- A fork", "fork", "A cat naps."),
         ("1. **Top**: A fork is here. A cup is here.", "fork", "1. **Top**: A cup is here."),
+        ("**The Dog:**\n\n* **Pose:** Lying down.\n\nA cat naps.", "dog", "A cat naps."),
+        ("A girl stands. She holds a knife. It is long. She smiles.", "knife", "A girl stands. She smiles."),
+        ("A girl holds a knife. She smiles. This image is dark.", "knife", "This image is dark."),
+        ("One cat is on a bed. The other cat is black.", "bed", ""),
+        ("There are two men, with one man on a bench.", "bench", "There are two men."),
+        ("A boat shaped cake on a plate.", "cake", ""),
+        ("It has tools (a saw, a drill, and a hammer).", "hammer", "It has tools (a saw and a drill)."),
+        ("There is a **cat on a couch**.", "couch", "There is a cat."),
+        ("There is a cup and two forks.", "cup", ""),
+        ("There is a poster of a lion and a zebra.", "poster", ""),
+        ("a cat sits on a mat. a dog lies nearby. a bird sings.", "dog", "a cat sits on a mat. a bird sings."),
+        ('The TV is 55" wide. There is a zebra. A cat naps.', "zebra", 'The TV is 55" wide. A cat naps.'),
+        ("```x``` is code.\nA dog naps.", "dog", "```x``` is code."),
+        ("| A | B |\n| a cup | a fork |\n| a pan | a lid |", "fork", "| A | B |\n| a pan | a lid |"),
     ],
 )
 def test_withholding(text, denied, left):
@@ -90,9 +112,12 @@ def test_repeats_go_unless_they_may_be_about_something_else():
     said = "The stove is white, with a flat top and four burners."
     assert reviewed(f"{said} A cat naps. {said}").text == f"{said} A cat naps."
     assert reviewed(f"{said} The stove is also white.").text == said
-    assert reviewed(f"{said} It is old, with a flat top and four burners.").text == f"{said} It is old."
+    assert reviewed(f"{said} The stove is old, with a flat top and four burners.").text.endswith("is old.")
     for kept in (
         "A man is here. He is smiling. A boy is here. He is smiling.",
+        "The bus is red, with a white roof and black tires. The van is blue, with a white roof and black tires.",
+        "It is unclear whether the door is open. The door is open.",
+        "| A | B | C |\n|---|---|---|\n\n---\n| A | B | C |\n|---|---|---|\n\n---",
         "Left:\n- The cup is red.\nRight:\n- The cup is red.",
         "```\nx = cup(a, b)\nx = cup(a, b)\n```",
     ):
@@ -110,6 +135,7 @@ def test_repeats_go_unless_they_may_be_about_something_else():
         (" The background is a soft, out-", ""),
         (" The man who has a dog, a", ""),
         ("\n2.", ""),
+        (' There is a sign that reads "No cars, bikes, or', " There is a sign."),
         (" It is red.", " It is red."),
     ],
 )

@@ -147,6 +147,11 @@ def test_an_answer_that_is_cut_off_ends_on_a_whole_sentence(vlm, length, text):
     assert (answer.text, answer.stats.finish_reason) == (text, "length")
 
 
+def test_a_cut_off_answer_is_not_emptied_for_lack_of_a_sentence(vlm):
+    methods = [Dictate("Here is a list:\n1. Cup and fork"), mm.Verify(-99)]
+    assert vlm.ask(PICTURE, methods=methods, max_new_tokens=21).text == "Here is a list:\n1. Cu"
+
+
 def test_a_finder_of_ones_own(vlm):
     def naps(sentence):
         return [(at, at + 4) for at in range(len(sentence)) if sentence.startswith("naps", at)]
