@@ -87,14 +87,15 @@ class PrefixCache:
         offers = self._offers(new, len(new.labels) - 1)  # the last token is computed for its logits
         source = max(offers, key=lambda own: min(offers[own], own.computed), default=None)
         ready = 0 if source is None else min(offers[source], source.computed)
-        if max(offers.values(), default=0) >= ready + BLOCK:
+        shared = max(offers.values(), default=0)
+        if shared >= ready + BLOCK:
             return False
         if source is None or ready < BLOCK:
             new.seq = self.runner.create()
         else:
             new.seq = self.runner.fork(source.seq, ready, capacity=len(new.labels))
             new.computed = ready
-            new.repeated = max(new.repeated, ready)
+            new.repeated = max(new.repeated, shared)  # questions that begin alike are likely to be followed by more
             source.repeated = max(source.repeated, ready)
             self._touch(source)
         self._list(new)
