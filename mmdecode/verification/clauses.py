@@ -13,6 +13,8 @@ _JOINS_CLAUSES = vocabulary("and but yet while whereas ;")
 _COMPLETES_A_NOUN = vocabulary("of than as per")  # "a cup of", "the same as"
 _BEFORE_A_PREPOSITION = vocabulary("next close adjacent due such similar along")
 _PAIRS = {"between": "and", "both": "and", "either": "or", "neither": "nor", "ranging": "to", "(": ")"}
+MIXTURES = vocabulary("mix mixture combination blend")
+_PAIRS |= dict.fromkeys(MIXTURES, "and")
 _OPENING_QUOTES = vocabulary('" \u201c')  # a whole quotation is one word
 _PICK_ONE_OUT = ARTICLES - {"a", "an", "the"} | vocabulary("one another some both each several")
 
@@ -110,6 +112,8 @@ def _ends_a_predicate(words: Words) -> bool:
 def _awaits_a_place(words: Words) -> bool:
     """As "with its head" does, which says nothing without "on a pillow"."""
     phrase = [word.text for word in words if word.tag not in (Tag.NOUN, Tag.ADJECTIVE)][-3:]
+    if phrase == [",", "with", "the"]:
+        return True
     return bool(phrase) and phrase[-1] in _PICK_ONE_OUT and not {"with", "has", "have"}.isdisjoint(phrase)
 
 

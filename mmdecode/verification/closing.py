@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from mmdecode.core.claims import Claim
 from mmdecode.verification.review import Scored
-from mmdecode.verification.words import tagged
+from mmdecode.verification.words import Tag, tagged
 
 _WITH_A_CONSONANT_SOUND = ("uni", "use", "ute", "uri", "eu", "one")
 _MODIFIERS = r"(?:(?!of |and |with )[\w,-]+ ){0,2}"  # between an article and its noun
@@ -22,8 +22,14 @@ def lost_phrases(claims: Sequence[Claim]) -> Iterator[tuple[str, str, float]]:
     for claim in claims:
         name, sentence = claim.thing.lower(), claim.sentence.lower()
         may_be_a_likeness = re.search(rf"\b(?:of|like) an? {_MODIFIERS}{re.escape(name)}", sentence)  # "a poster of a"
-        if claim.fate == "omitted" and not may_be_a_likeness:
+        if claim.fate == "omitted" and not may_be_a_likeness and not _is_a_modifier(name, sentence):
             yield _article_in(sentence, name), name, claim.score
+
+
+def _is_a_modifier(name: str, sentence: str) -> bool:
+    """As "dining" is in "a dining area"."""
+    ends = [match.end() for match in re.finditer(re.escape(name), sentence)]
+    return any(word.tag is Tag.NOUN and word.start - 1 in ends for word in tagged(sentence))
 
 
 def _article_in(sentence: str, name: str) -> str:

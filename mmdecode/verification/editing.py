@@ -5,6 +5,7 @@ from collections.abc import Container
 from itertools import pairwise
 
 from mmdecode.verification.clauses import (
+    MIXTURES,
     Words,
     cut_before,
     has_verb,
@@ -21,7 +22,7 @@ _OWN_LETTERS = {"of": "o", ",": ",", "and": "&", "or": "&"}
 _PHRASE = r"D*(?:R?J(?:,?&|,)?)*N+"
 _ITEM = re.compile(rf"{_PHRASE}(?:(?:o|(?=D)){_PHRASE})*+")
 _LIST = re.compile(rf"{_ITEM.pattern}(?:,{_ITEM.pattern})*,?&{_ITEM.pattern}")
-_NEEDS_SEVERAL = vocabulary("between both either neither are were mix mixture combination variety")
+_NEEDS_SEVERAL = vocabulary("between both either neither are were variety")
 _TAKE_A_LIST = vocabulary("with including as like by")
 _OPENS_AN_ASIDE = (Tag.PREPOSITION, Tag.PARTICIPLE, Tag.SUBORDINATOR, Tag.ADVERB)
 _EMPHASIS = re.compile(r"[*_]*")
@@ -117,6 +118,8 @@ def _needs_determiner(item: Words) -> bool:
 
 
 def _needs_several(before: Words, item: Words) -> bool:
+    if any(word.text in MIXTURES for word in (*before[-2:], *item)):
+        return True
     governors = {word.text for word in before[-2:]} & _NEEDS_SEVERAL
     return bool(governors & {"both", "either", "neither"}) or (bool(governors) and not item[-1].is_plural)
 

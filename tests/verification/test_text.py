@@ -93,6 +93,8 @@ def test_things(sentence, things):
         ("A boat shaped cake on a plate.", "cake", ""),
         ("It has tools (a saw, a drill, and a hammer).", "hammer", "It has tools (a saw and a drill)."),
         ("There is a **cat on a couch**.", "couch", "There is a cat."),
+        ("The crowd is large, with a mix of men and women.", "women", "The crowd is large."),
+        ("They stand in a line, with the man near a door.", "door", "They stand in a line."),
         ("There is a cup and two forks.", "cup", ""),
         ("There is a poster of a lion and a zebra.", "poster", ""),
         ("a cat sits on a mat. a dog lies nearby. a bird sings.", "dog", "a cat sits on a mat. a bird sings."),
@@ -160,6 +162,7 @@ def test_the_closing_sentence_restores_what_went_with_a_clause():
     review.add_closing(*closing_sentence(phrases, is_first=False))
     assert review.text.strip() == "A cat naps. The image also shows an owl, mice and the grass."
     assert [review.text.strip()[slice(*claim.span)] for claim in review.claims[-3:]] == ["owl", "mice", "grass"]
+    assert not list(lost_phrases(reviewed("A lamp is in a dining area.", {"lamp"}).claims))
     assert is_named("wine glass", "Two glasses") and is_named("horses", "a horse") and not is_named("car", "a carpet")
 
 
