@@ -19,14 +19,14 @@ SIDE = 512
 ONE_WORD = "{prompt}\nAnswer the question using a single word or phrase."
 SAMPLED = "temperature=0.8+top_p=0.9"
 LEAD = "m3id+deco:alpha=0.2"  # the best of five guides' settings on the tuning half
-GUIDES = ["vcd", "ritual", "deco", "dola", "icd", "revisit", "damro", "code", "vdgd", "savcd", "only", "pai", "vista"]
+GUIDES = ["vcd", "ritual", "deco", "dola", "icd", "revisit", "damro", "only", "pai", "vista"]
 SETS = {
     "verify": ["verify", "verify:refill=0"],
     "chair": [
-        *("verify", f"verify+{LEAD}", LEAD, "m3id", *GUIDES, "pai:alpha=0.2"),
+        *("verify", f"verify+{LEAD}", LEAD, "m3id", *GUIDES, "pai:alpha=0.2", "code", "vdgd", "savcd"),
         *("opera", "num_beams=5", f"cntp+{SAMPLED}", SAMPLED),
     ],
-    "pope": [*GUIDES, "pai:alpha=0.2", "iava", "mvp:length=64,path_length=8"],
+    "pope": [*GUIDES, "iava", "mvp:length=48,path_length=4"],
 }
 _PER_PHOTO = 6  # questions in each of POPE's files
 _EVERY = 7  # of the tuning photos, to calibrate on
