@@ -17,6 +17,7 @@ from mmdecode.api.drafting import takes_drafter
 from mmdecode.api.messages import conversation
 from mmdecode.checking.measure import Contender, Stopwatch
 from mmdecode.checking.report import Mismatch, expect
+from mmdecode.core.guard import Guard
 from mmdecode.core.method import Drafter, Guide, Method
 from mmdecode.errors import UnsupportedError
 from mmdecode.hallucination import AGLA, CNTP, MVP, CLIPGuided
@@ -161,7 +162,8 @@ class Answering:
 
     def _together(self, methods: Sequence[Method]) -> str:
         drafters = [method for method in methods if isinstance(method, Drafter) and not isinstance(method, Guide)]
-        if not drafters and not takes_drafter(methods):
+        has_guard = any(isinstance(method, Guard) for method in methods)  # so there are no scores to judge a tie by
+        if has_guard or (not drafters and not takes_drafter(methods)):
             return f"{self.ours(self.single, methods).stats[0].new_tokens} tokens"
         return self.drafting([method for method in methods if method not in drafters], drafters)
 

@@ -20,7 +20,7 @@ MOST_RUNS = 256  # each holds files open until the comparison ends
 UNSEEDED = frozenset(
     {
         *("damro", "deco", "dola", "icd", "m3id", "opera", "revisit"),
-        *("iava", "only", "pai", "probe", "verify", "vista"),
+        *("iava", "only", "pai", "verify", "vista"),
         *("divprune", "evict", "fastv", "mustdrop", "patchmerge", "pooldrop", "pyramiddrop", "stridedrop"),
         *("tiledrop", "visionzip", "zipvl"),
         *("draftmodel", "msd", "ngram"),
