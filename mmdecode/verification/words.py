@@ -73,6 +73,7 @@ _FIXED = {
 }
 AUXILIARIES = vocabulary("am is are was were has have had do does did could may might must should would 're")
 ARTICLES = vocabulary("a an the its his her their my your our 's")
+_POSTURES = vocabulary("lie sit rest sleep walk run play look eat graze hang ride wait pose")
 _MODIFIERS = (Tag.ADJECTIVE, Tag.PARTICIPLE)
 _FEWEST_TO_TELL = 4  # words, to tell the language from
 
@@ -210,9 +211,14 @@ def _noun_before_a_determiner(before: Word, word: Word) -> Tag:
 
 
 def _find_a_hidden_verb(words: list[Word]) -> None:
-    """In "a lamp rests on the desk", the lexicon takes "rests" for a noun."""
+    """The verbs of "a lamp rests on the desk" and "a cat and a dog lie there" have so far passed for nouns."""
     if any(word.tag is Tag.VERB for word in words):
         return
+    for at, word in enumerate(words[:-1]):
+        has_two_subjects = words[0].tag is Tag.DETERMINER and any(own.text == "and" for own in words[:at])
+        if has_two_subjects and word.text in _POSTURES and words[at - 1].tag is Tag.NOUN:
+            word.tag = Tag.VERB
+            return
     for before, word, after in zip(words, words[1:], words[2:], strict=False):
         follows_a_subject = before.tag is Tag.PRONOUN or (before.tag is Tag.NOUN and not before.is_plural)
         if follows_a_subject and word.tag is Tag.NOUN and word.is_plural and after.tag is not Tag.MARK:

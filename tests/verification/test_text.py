@@ -27,6 +27,7 @@ def reviewed(text, denied=(), *, mark=False, repeats=False, cut_off=False):
         ("An orange and white cat sits on the left side of the coffee table.", "cat, coffee table"),
         ("The metal fence design conveys a sense of tranquility.", "fence"),
         ("There is a street light and a painting of a ship.", "street light, painting, ship"),
+        ("A cat and a dog lie on a sofa.", "cat, dog, sofa"),
         ("A lamp rests on the desk.", "lamp, desk"),
         ("The room has no chairs, tables, or lamps, but there is a rug.", "room, rug"),
         ("The man isn't wearing a hat.", "man"),

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 import mmdecode as mm
 from mmdecode import cli
 from mmdecode.adapters.llava import Llava
+from mmdecode.api import specs
 from mmdecode.cli.claims import ClaimPrinter
 from mmdecode.errors import UnsupportedError
 from mmdecode.verification import tokens
@@ -219,7 +221,7 @@ def test_edits_survive_a_tokenizer_that_folds_spaces_into_words():
         assert tokens.text_of(Words, ids, slice(len(Words.tokenize(before)), len(ids))) == text
 
 
-def test_calibration_follows_its_rule(vlm):
+def test_calibration_follows_its_rule(vlm, tmp_path, monkeypatch, capsys):
     pictures = [tiny.picture(number) for number in range(4)]
     lists = [["cup", "fork", "bowl"], ["dog", "sofa", "lamp"], ["boat", "pier", "gull"], ["tree", "bench", "cup"]]
     keys = [vlm.prompt(picture).images[0].key for picture in pictures]
@@ -241,6 +243,14 @@ def test_calibration_follows_its_rule(vlm):
         vlm.calibrate(pictures[:2])
     with pytest.raises(mm.MMDecodeError, match="too few different things"):
         vlm.calibrate(pictures, methods=Dictate())
+
+    for number, picture in enumerate(pictures):
+        picture.save(tmp_path / f"{number}.png")
+    monkeypatch.setattr("mmdecode.api.load", lambda *_, **__: vlm)
+    monkeypatch.setattr(vlm, "calibrate", partial(vlm.calibrate, methods=PerPhoto()))
+    with pytest.raises(SystemExit):
+        cli.main(["calibrate", str(tmp_path), "-m", f"verify:question={QUESTION}"])
+    assert specs.resolve(capsys.readouterr().out.strip()) == [found.method]
 
 
 def test_runs_and_audits_write_claims(vlm, tiny_folder, tmp_path, capsys):

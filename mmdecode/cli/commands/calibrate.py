@@ -42,7 +42,7 @@ def command(
     verify = only_verify(method)
     vlm = load(model, makes="text", device=device, dtype=dtype, fast=fast)
     found = vlm.calibrate(photos, prompt, method=verify, max_side=max_side)
-    spec = specs.spec(found.method)
+    spec = f"verify:threshold={found.threshold}" if method == "verify" else specs.spec(found.method)
     if as_json:
         print(json.dumps({"method": spec, "threshold": found.threshold, "auroc": found.auroc, "denied": found.denied}))
     else:
