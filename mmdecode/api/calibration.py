@@ -17,6 +17,7 @@ from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.request import Request
 from mmdecode.defaults import FEWEST_TO_CALIBRATE, MOST_TO_CALIBRATE
 from mmdecode.errors import MMDecodeError, require
+from mmdecode.utils.ranking import auroc
 from mmdecode.verification import Verify
 from mmdecode.verification.closing import is_named
 from mmdecode.verification.things import Span
@@ -44,8 +45,8 @@ class Calibration:
     @property
     def auroc(self) -> float:
         """How well the scores tell the two apart. At 0.5 they do not, and `Verify` cannot work on this model."""
-        differences = np.subtract.outer(self.named, self.strangers)
-        return float(np.sign(differences).mean() + 1) / 2
+        scores = np.array(self.named + self.strangers)
+        return auroc(scores, labels=np.arange(len(scores)) < len(self.named))
 
     @property
     def denied(self) -> float:

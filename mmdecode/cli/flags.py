@@ -41,3 +41,4 @@ EncoderPrecision = Annotated[
 ]
 DecoderPrecision = Annotated[str | None, Option(metavar="NAME", help="The decoder's weights: int8, auto or exact.")]
 Field = Annotated[str | None, Option(metavar="NAME", help="Default: found by its usual names.")]
+Images = Annotated[str | None, Option(metavar="DIR", help="Where the images are. Default: beside each input.")]

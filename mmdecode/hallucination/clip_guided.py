@@ -20,6 +20,7 @@ from mmdecode.core.state import RequestState
 from mmdecode.core.tree import TRUNK
 from mmdecode.errors import UnsupportedError, require
 from mmdecode.hallucination import settings
+from mmdecode.search.continuations import processed
 from mmdecode.search.script import Script
 from mmdecode.search.validity import require_valid
 from mmdecode.utils.clip import Clip
@@ -164,11 +165,7 @@ class _Search(Script):
     ) -> tuple[Tensor, Tensor]:
         """The final scores and a token for each of the numbered drafts."""
         method, request = self.method, row.request
-        if request.rules.pure:
-            final = request.rules.warp(guided)
-        else:
-            parts = zip(drafts.values(), guided.split(1), logits.split(1), strict=True)
-            final = torch.cat([request.rules.process([(request.place, d.tokens)], g, z) for d, g, z in parts])
+        final = processed(row, [draft.tokens for draft in drafts.values()], logits, guided)
         if not method.temperature:
             return final, require_valid(final.argmax(-1), final)
         floor = final.topk(min(method.top_k, final.shape[1])).values[:, -1:]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
 
 from mmdecode.core.noise import derive
+from mmdecode.utils.ranking import auroc
 
 Mask = NDArray[np.bool_]
 
@@ -44,5 +44,5 @@ def held_out_scores(
         "records": len(truth),
         "photos": len(set[bytes]().union(*(own for own, is_unseen in zip(photos, unseen, strict=True) if is_unseen))),
         "accuracy": float(((margins >= 0) == truth).mean()),
-        "auroc": float(roc_auc_score(truth, margins)),
+        "auroc": auroc(margins, truth),
     }

@@ -15,6 +15,7 @@ from mmdecode.records import Fields, read_records
 from mmdecode.scoring import yesno
 from mmdecode.scoring.benchmark import Benchmark, Column, Tally, Totals, classification, confusion, ratio, yes_or_no
 from mmdecode.scoring.entries import Entry, as_question, paths
+from mmdecode.utils.ranking import auroc
 
 _VARIANTS = ("adversarial", "random", "popular")  # in the order of LLaVA's offsets
 _OFFSET = 10_000_000
@@ -95,13 +96,6 @@ class Pope(Benchmark):
         if len(groups := summary.get("groups", {})) > 1:
             summary["mean_f1"] = fmean(scores["f1"] for scores in groups.values())
         return summary
-
-
-def auroc(margins: np.ndarray, labels: np.ndarray) -> float:
-    """The chance that a "yes" question has a higher margin than a "no" question; ties count half."""
-    absent = np.sort(margins[~labels])
-    below = np.searchsorted(absent, margins[labels], "left") + np.searchsorted(absent, margins[labels], "right")
-    return float(below.mean() / (2 * len(absent)))
 
 
 def _variant(entry: Entry) -> str:

@@ -40,11 +40,16 @@ class Vectors(NamedTuple):
 
 def next_scores(row: RequestState, scores: Scores, paths: Sequence[Continuation]) -> Vectors:
     logits, guided = scores.guided([Pick(row, path.node) for path in paths])
+    return Vectors(logits, guided, processed(row, [path.tokens for path in paths], logits, guided))
+
+
+def processed(row: RequestState, texts: Sequence[Sequence[int]], logits: Tensor, guided: Tensor) -> Tensor:
+    """`guided` [texts, vocabulary] after the request's logits processors, which see each text as its history."""
     rules, place = row.request.rules, row.request.place
     if rules.pure:
-        return Vectors(logits, guided, rules.warp(guided))
-    parts = zip(paths, guided.split(1), logits.split(1), strict=True)
-    return Vectors(logits, guided, torch.cat([rules.process([(place, path.tokens)], g, z) for path, g, z in parts]))
+        return rules.warp(guided)
+    parts = zip(texts, guided.split(1), logits.split(1), strict=True)
+    return torch.cat([rules.process([(place, text)], own_guided, own_logits) for text, own_guided, own_logits in parts])
 
 
 def draw(row: RequestState, paths: Sequence[Continuation], vectors: Vectors) -> None:

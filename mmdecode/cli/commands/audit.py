@@ -20,9 +20,7 @@ def command(
     inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files of captions; or images, with --caption.")],
     caption: Annotated[str | None, Option(metavar="TEXT", help="One caption of the images that are named.")] = None,
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="JSON lines, with claims.")] = None,
-    images: Annotated[
-        str | None, Option(metavar="DIR", help="Where the images are. Default: beside each input.")
-    ] = None,
+    images: flags.Images = None,
     id_field: flags.Field = None,
     image_field: flags.Field = None,
     answer_field: flags.Field = None,

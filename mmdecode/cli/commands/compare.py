@@ -53,9 +53,7 @@ def command(
     clip_model: scoring_flags.ClipModel = None,
     partial: Annotated[bool, Option("--partial", help="Allow inputs and labels that overlap only in part.")] = False,
     by_order: Annotated[bool, Option("--by-order", help="Pair --answers with the questions line by line.")] = False,
-    images: Annotated[
-        str | None, Option(metavar="DIR", help="Where the images are. Default: beside each input.")
-    ] = None,
+    images: flags.Images = None,
     prompt: Annotated[
         str | None,
         Option("--prompt", "-p", metavar="TEXT", help=f"Asked of all. Default: a record's own, or: {DEFAULT_PROMPT}"),

@@ -13,9 +13,7 @@ def command(
         list[str], Argument(metavar="INPUT...", help="Folders of images; JSON, JSON lines, CSV, TSV or Parquet files.")
     ],
     output: Annotated[str, Option("--output", "-o", metavar="FILE", help="JSON lines, one per record.")],
-    images: Annotated[
-        str | None, Option(metavar="DIR", help="Where the images are. Default: beside each input.")
-    ] = None,
+    images: flags.Images = None,
     prompt: Annotated[
         str | None,
         Option("--prompt", "-p", metavar="TEXT", help=f"Asked of all. Default: a record's own, or: {DEFAULT_PROMPT}"),
