@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from PIL import Image
@@ -43,13 +44,18 @@ def unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
     return rows
 
 
+def continues(messages: Messages) -> bool:
+    """Whether the answer goes on from the last message, and is not a new one."""
+    return bool(messages) and messages[-1]["role"] == "assistant"
+
+
 def plain_text(messages: Messages) -> str:
     """For a model with no chat template. One question goes in as it is; more turns take BLIP-2's form."""
     texts = [" ".join(part["text"] for part in turn["content"] if part["type"] == "text") for turn in messages]
     if all(turn["role"] != "assistant" for turn in messages):
         return " ".join(texts)
     turns = (_LABELS.get(turn["role"], "") + text for turn, text in zip(messages, texts, strict=True))
-    return " ".join([*turns, "Answer:"])
+    return " ".join(turns if continues(messages) else [*turns, "Answer:"])
 
 
 class VisionAdapter(Inspectable):
@@ -156,7 +162,8 @@ class VisionAdapter(Inspectable):
                 "This processor has no chat template. Set `processor.chat_template`, or prepare the inputs "
                 "yourself and call mm.generate."
             )
-        return str(self.processor.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
+        ending = "continue_final_message" if continues(messages) else "add_generation_prompt"
+        return str(self.processor.apply_chat_template(list(messages), tokenize=False, **{ending: True}))
 
     def processor_inputs(self, texts: list[str], images: Sequence[Sequence[Image.Image]]) -> dict[str, Any]:
         """Each prompt's text and images, as the processor takes them."""
@@ -276,6 +283,13 @@ class VisionAdapter(Inspectable):
                 additions[where] = own.additions.to(embeds)
         prefix = EmbeddedPrompt(self.arrange(replace(layout, image=image, tile=tile), prompt), embeds, additions)
         return prefix if filled.all() else prefix.select(filled.nonzero()[:, 0], renumber=True)
+
+    def for_another_thread(self) -> Self:
+        """An adapter with its own processor and lock. The prompts that it prepares never make decoding wait."""
+        other = copy.copy(self)
+        with self.processing:
+            vars(other).update(processor=copy.deepcopy(self.processor), processing=threading.RLock())
+        return other
 
     # From the processor's output to prompts.
 

@@ -11,11 +11,13 @@ from mmdecode.api.loading import load, wrap
 from mmdecode.api.painter import Painter
 from mmdecode.api.vlm import VLM
 from mmdecode.core.claims import Claim
+from mmdecode.core.constraint import Constraint, Matcher
 from mmdecode.core.context import MethodContext
 from mmdecode.core.contrast import contrast, plausible
 from mmdecode.core.controls import Ablation, CutOff, Sharpening
 from mmdecode.core.drafts import Guess, Proposer, Verification
 from mmdecode.core.guard import Accept, Guard, Replace, Rewind
+from mmdecode.core.logprobs import Confidence, Logprob
 from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method, Search
 from mmdecode.core.model import Feature, ForwardContext, Runtime
 from mmdecode.core.outputs import RequestOutput
@@ -43,6 +45,8 @@ __all__ = [
     "Chat",
     "Choice",
     "Claim",
+    "Confidence",
+    "Constraint",
     "CutOff",
     "Drafter",
     "Dropper",
@@ -57,6 +61,8 @@ __all__ = [
     "Guide",
     "Intervention",
     "Layout",
+    "Logprob",
+    "Matcher",
     "Method",
     "MethodContext",
     "Painter",

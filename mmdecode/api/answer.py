@@ -1,14 +1,19 @@
 """An answer, whole or as it is made."""
 
+import json
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
 
 from PIL.Image import Image
 
 from mmdecode.api.explain import ExplainedToken
 from mmdecode.core.claims import Claim
+from mmdecode.core.logprobs import Confidence, Logprob
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.results import Stats
+from mmdecode.search.schemas import parse
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,38 @@ class Answer:
     explanation: list[ExplainedToken] | None = None  # one per token that the model wrote, with `explain=True`
     kept: Image | None = None  # with `show_kept=True`: the patches that survived dropping, stage by stage
     claims: list[Claim] | None = None  # with `Verify`: each thing that was named, its score and its fate
+    confidence: Confidence | None = None  # `None` only if nothing was decoded, as in an audit
+    logprobs: list[Logprob] | None = None  # with `top_logprobs`: one per token that the model wrote
+    probabilities: dict[str, float] | None = None  # with `choices`: of each, adding up to 1
+    schema: Any = field(default=None, repr=False)  # as it was given
+
+    @property
+    def truncated(self) -> bool:
+        """Whether it ran out of tokens. It then may not match its schema or regex."""
+        return self.stats.finish_reason == "length"
+
+    @cached_property
+    def parsed(self) -> Any:
+        """With `schema`: an instance of the pydantic model, or else JSON values. `None` if the answer is unfinished.
+
+        A model's own validators run now, and raise their error here.
+        """
+        return parse(self.schema, self.text) if self.schema is not None and self.stats.finish_reason == "end" else None
+
+    def details(self) -> dict[str, Any]:
+        """What is known of the answer besides its text and cost, as plain data. What does not apply is left out."""
+        details: dict[str, Any] = {"truncated": True} if self.truncated else {}
+        if self.schema is not None:
+            details["parsed"] = json.loads(self.text) if self.stats.finish_reason == "end" else None
+        if self.probabilities is not None:
+            details["probabilities"] = self.probabilities
+        if self.confidence is not None:
+            details["confidence"] = asdict(self.confidence)
+        if self.logprobs is not None:
+            details["logprobs"] = [*map(asdict, self.logprobs)]
+        if self.claims is not None:
+            details["claims"] = [*map(asdict, self.claims)]
+        return details
 
     def __str__(self) -> str:
         return self.text

@@ -26,6 +26,7 @@ from mmdecode.api.drafting import check_draft, default_drafter
 from mmdecode.api.specs import Methods, resolve, spec
 from mmdecode.core.host import send
 from mmdecode.core.method import Method
+from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.params import SamplingParams
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
@@ -52,8 +53,11 @@ class Picture:
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write a PNG that holds the prompt, seed and settings. An existing file is an error unless `overwrite`."""
-        record = {"prompt": self.prompt, "seed": self.seed, **self.settings}
-        save_png(self.image, Path(path).expanduser(), record, overwrite)
+        save_png(self.image, Path(path).expanduser(), self.record(), overwrite)
+
+    def record(self) -> dict[str, Any]:
+        """The prompt, the seed and the settings together."""
+        return {"prompt": self.prompt, "seed": self.seed, **self.settings}
 
 
 def _whole(value: Any, name: str, least: int, most: float = math.inf) -> int:
@@ -115,12 +119,12 @@ class Drawing(ABC):
 
     @staticmethod
     def of(generator: Generator, options: dict[str, Any]) -> Drawing:
-        kind: Any = _Masked if isinstance(generator, MaskedGenerator) else _Causal
+        kind: Any = _Masked if isinstance(generator, MaskedGenerator) else CausalDrawing
         options = {name: value for name, value in options.items() if value is not None}
         known = {*_options(Drawing), *_options(kind)}
         if strange := options.keys() - known:
             name = min(strange)
-            if name in [*_options(_Masked), *_options(_Causal)]:
+            if name in [*_options(_Masked), *_options(CausalDrawing)]:
                 raise UnsupportedError(f"{name} does not apply to {type(generator).__name__}. Leave it out.")
             raise unknown("option", name, {*known, "seed", "progress"})
         drawing: Drawing = kind(generator, **options)
@@ -147,7 +151,7 @@ def _options(kind: type) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
 
-class _Causal(Drawing):
+class CausalDrawing(Drawing):
     def __init__(
         self,
         generator: TokenGenerator,
@@ -177,22 +181,31 @@ class _Causal(Drawing):
         self.all_methods: list[Method] = [*guidance, *self.methods, *drafter, *framing]
         self.engine.check(Request(Prompt((0,)), self.params, self.all_methods))
 
+    def prompt(self, condition: Condition) -> Prompt:
+        return self.generator.prompt(condition, self.frame)
+
+    def request(self, prompt: Prompt, seed: int, tag: Any = None) -> Request:
+        return Request(prompt, replace(self.params, seed=seed), self.all_methods, tag=tag)
+
+    @torch.no_grad()
+    def picture(self, output: RequestOutput, condition: Condition) -> Picture:
+        """Of a finished request, whichever engine has run it."""
+        paint = partial(self.generator.paint, send(output.tokens, self.generator.device), self.frame)
+        return self._picture(paint, output.tokens, output.stats, output.row.request.seed, condition)
+
     @torch.no_grad()
     def run(
         self, conditions: Sequence[Condition], seeds: Sequence[int], progress: Progress
     ) -> Iterator[tuple[int, Picture]]:
-        generator, frame = self.generator, self.frame
-        prompts = {condition: generator.prompt(condition, frame) for condition in conditions}
+        prompts = {condition: self.prompt(condition) for condition in conditions}
         requests = (
-            Request(prompts[condition], replace(self.params, seed=seed), self.all_methods, tag=index)
+            self.request(prompts[condition], seed, tag=index)
             for index, (condition, seed) in enumerate(zip(conditions, seeds, strict=True))
         )
         for output in chain.from_iterable(self.engine.steps(requests)):
             progress(len(output.new_tokens))
             if output.finished:
-                index = output.tag
-                paint = partial(generator.paint, send(output.tokens, generator.device), frame)
-                yield index, self._picture(paint, output.tokens, output.stats, seeds[index], conditions[index])
+                yield output.tag, self.picture(output, conditions[output.tag])
 
 
 class _Masked(Drawing):

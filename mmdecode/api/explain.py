@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from mmdecode.core import noise
+from mmdecode.core.detokenizer import Detokenizer
+from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.request import Request
 from mmdecode.core.results import Choice
-from mmdecode.core.state import RequestState
-from mmdecode.engine.detokenizer import Detokenizer
 from mmdecode.search.sampler import TreeSampler
 
 
@@ -24,7 +24,7 @@ class ExplainedToken:
     unguided_probability: float  # under the model's own logits
     unguided_token: int  # the model's own choice: its best token or, when sampling, its draw with the same noise
     unguided_text: str
-    overridden: bool  # whether a guide changed the choice; a repetition penalty or a beam's gamble does not count
+    overridden: bool  # whether a guide or a constraint changed the choice; a penalty or a beam's gamble does not count
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +43,11 @@ class TokenRecorder:
         return torch.stack([choice.scores, choice.logits]).softmax(-1)[:, choice.token].clone(), best, drawn
 
 
-def explain(row: RequestState, decode: Callable[[Sequence[int]], str]) -> list[ExplainedToken]:
+def explain(output: RequestOutput, decode: Callable[[Sequence[int]], str]) -> list[ExplainedToken]:
+    row = output.row
     # Only the sampler draws one token per position, so only its noise can be drawn again.
     is_drawn = isinstance(row.engine.search, TreeSampler)
-    notes = [(probabilities, drawn if is_drawn else best) for probabilities, best, drawn in row.notes]
+    notes = [(probabilities, drawn if is_drawn else best) for probabilities, best, drawn in output.notes]
     return read_notes(row.tokens, notes, decode)
 
 

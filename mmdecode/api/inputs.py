@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.adapters.vision import VisionAdapter, continues
 from mmdecode.api.answer import Answer
+from mmdecode.api.constraints import constraint_for
 from mmdecode.api.explain import TokenRecorder, explain
 from mmdecode.api.foreign import own_copies
 from mmdecode.api.messages import Images, Question, conversation
@@ -23,13 +25,23 @@ from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS
 from mmdecode.dropping.picture import draw_kept
 from mmdecode.engine.methods import check_methods
 from mmdecode.engine.tasks import check_length
-from mmdecode.errors import MMDecodeError, UnsupportedError, require
+from mmdecode.errors import UnsupportedError, require
+from mmdecode.search.processors import own_rules
 
 MAX_CAPTION = 20_000  # characters, of one that is audited
+_OWN_OPTIONS = ("stop", "logit_bias", "frequency_penalty", "presence_penalty")  # transformers lacks these
+_NO_CUT_OFF = {"top_k": 0, "top_p": 1, "min_p": 0}
 
 
 def check_max_side(max_side: object) -> None:
     require(max_side is None or (isinstance(max_side, int) and max_side > 0), "max_side must be 1 pixel or more.")
+
+
+def chat_prompt(
+    adapter: VisionAdapter, images: Images, question: Question, system: str | None, max_side: int | None
+) -> Prompt:
+    messages, opened = conversation(images, question, system)
+    return replace(adapter.chat(messages, opened, max_side), continues=continues(messages))
 
 
 class InputProcessor:
@@ -49,6 +61,10 @@ class InputProcessor:
         system: str | None = None,
         explain: bool = False,
         show_kept: bool = False,
+        schema: Any = None,
+        regex: str | re.Pattern[str] | None = None,
+        choices: Sequence[str] | None = None,
+        top_logprobs: int | None = None,
         **options: Any,
     ) -> None:
         check_max_side(max_side)
@@ -61,12 +77,19 @@ class InputProcessor:
         self.system = system
         self.explain = explain
         self.show_kept = show_kept
+        self.schema = schema
+        self.top_logprobs = top_logprobs
+        self._own_params: dict[str, Any] = {
+            **{name: value for name in _OWN_OPTIONS if (value := options.pop(name, None)) is not None},
+            "logprobs": 0 if top_logprobs is None else top_logprobs,
+            "constraint": constraint_for(adapter, schema, regex, choices),
+        }
         self.options = _generation_options(options)
         self.pattern = self._build(Prompt((0,)))  # a request with all but its prompt and seed
         check_methods(self.methods, adapter)
 
     def prompt(self, images: Images, question: Question) -> Prompt:
-        prompt = self.adapter.chat(*conversation(images, question, self.system), self.max_side)
+        prompt = chat_prompt(self.adapter, images, question, self.system, self.max_side)
         check_length(self.adapter, prompt)
         return prompt
 
@@ -98,18 +121,32 @@ class InputProcessor:
 
     def answer(self, output: RequestOutput) -> Answer:
         row, explanation = output.row, None
-        if isinstance(row.request.annotate, TokenRecorder):
-            explanation = explain(row, self.adapter.text)
+        if self.explain and row.request.answer is None:
+            explanation = explain(output, self.adapter.text)
             row.stats.counts["overridden"] = sum(token.overridden for token in explanation)
-        kept = draw_kept(row) if self.show_kept else None
-        return Answer(output.text, output.tokens, row.stats, row.request.seed, explanation, kept, output.claims)
+        return Answer(
+            output.text,
+            output.tokens,
+            row.stats,
+            row.request.seed,
+            explanation,
+            kept=draw_kept(row) if self.show_kept else None,
+            claims=output.claims,
+            confidence=output.confidence,
+            logprobs=None if self.top_logprobs is None else output.logprobs,
+            probabilities=output.probabilities,
+            schema=self.schema,
+        )
 
     def _build(self, prompt: Prompt) -> Request:
         ids = torch.tensor([prompt.ids], device=self.adapter.device)
         options = own_copies(self.options) if self.several else self.options
         setup = HFGenerationSetup.make(self.adapter, ids, torch.ones_like(ids), self.methods, options)
         (request,) = setup.requests([prompt], [0], self.methods)
-        return request
+        params = replace(request.params, **self._own_params)
+        return replace(
+            request, params=params, processors=request.rules.extended(*own_rules(params, prompt, self.adapter))
+        )
 
 
 def _generation_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -122,8 +159,10 @@ def _generation_options(given: Mapping[str, Any]) -> dict[str, Any]:
     options["do_sample"] = bool(temperature and options.get("do_sample", True))
     if options["do_sample"]:
         options = {"temperature": float(temperature), "top_k": 0, "top_p": 1.0, **options}
-    elif cut_offs := options.keys() & {"top_k", "top_p", "min_p"}:
-        raise MMDecodeError(f"{min(cut_offs)} only affects sampling. Give a temperature above 0, or leave it out.")
+    else:
+        for name, neutral in _NO_CUT_OFF.items():
+            is_neutral = options.pop(name, neutral) == neutral
+            require(is_neutral, f"{name} only affects sampling. Give a temperature above 0, or leave it out.")
     if "repetition_penalty" in options:
         options["repetition_penalty"] = float(options["repetition_penalty"])
     if "max_length" not in options:

@@ -28,6 +28,8 @@ def conversation(images: Images, prompt: Question, system: str | None) -> tuple[
     messages = [_message(turn) for turn in ([{"role": "system", "content": system}] if system else []) + list(turns)]
     _check_text([part["text"] for message in messages for part in message["content"] if part["type"] == "text"])
     require(any(message["role"] == "user" for message in messages), "The conversation has no user message.")
+    if messages[-1]["role"] == "assistant":
+        _check_continued(messages)
 
     def parts() -> list[dict[str, Any]]:
         return [part for message in messages for part in message["content"] if part["type"] == "image"]
@@ -38,6 +40,17 @@ def conversation(images: Images, prompt: Question, system: str | None) -> tuple[
     empty = sum("image" not in part for part in parts())
     require(empty == len(loose), f"The conversation has {empty} empty image parts, and {len(loose)} images were given.")
     return messages, [open_image(part.pop("image") if "image" in part else loose.pop(0)) for part in parts()]
+
+
+def _check_continued(messages: list[dict[str, Any]]) -> None:
+    """A last message of the assistant's is to be continued. An empty one is only the place for the answer."""
+    parts = messages[-1]["content"]
+    require(all(part["type"] == "text" for part in parts), "A message that is to be continued can hold only text.")
+    text = "".join(part["text"] for part in parts)
+    if text.strip():
+        parts[:] = [{"type": "text", "text": text}]
+    else:
+        messages.pop()
 
 
 def _check_text(texts: Sequence[str]) -> None:
@@ -52,7 +65,9 @@ def _check_text(texts: Sequence[str]) -> None:
 def _message(turn: Any) -> dict[str, Any]:
     require(isinstance(turn, Mapping) and "role" in turn and "content" in turn, _FORM)
     content = turn["content"]
-    return {"role": turn["role"], "content": [*map(_part, content if isinstance(content, list | tuple) else [content])]}
+    require(not turn.get("tool_calls") and not turn.get("function_call"), "A message cannot hold tool calls.")
+    role = "system" if turn["role"] == "developer" else turn["role"]
+    return {"role": role, "content": [*map(_part, content if isinstance(content, list | tuple) else [content])]}
 
 
 def _part(part: Any) -> dict[str, Any]:
@@ -63,4 +78,9 @@ def _part(part: Any) -> dict[str, Any]:
     if kind == "image":
         key = next((key for key in ("image", "path", "url") if key in part), None)
         return {"type": "image"} if key is None else {"type": "image", "image": part[key]}
+    if kind == "image_url":
+        url = part.get("image_url")
+        url = url.get("url") if isinstance(url, Mapping) else url
+        require(url is not None, "An image_url part is {'type': 'image_url', 'image_url': {'url': 'data:...'}}.")
+        return {"type": "image", "image": url}
     raise MMDecodeError(f"A message holds text and image parts, not {kind or type(part).__name__!r}.")

@@ -15,8 +15,8 @@ from mmdecode.api.calibration import Calibration, calibrate
 from mmdecode.api.call import ONE_CALL, Call
 from mmdecode.api.chat import Chat
 from mmdecode.api.fast import choose
-from mmdecode.api.inputs import InputProcessor, check_max_side
-from mmdecode.api.messages import Images, Question, conversation
+from mmdecode.api.inputs import InputProcessor, chat_prompt, check_max_side
+from mmdecode.api.messages import Images, Question
 from mmdecode.api.specs import Methods
 from mmdecode.core.approximation import EXACT, Approximation, FastOptions
 from mmdecode.core.noise import Seed, row_seeds
@@ -37,7 +37,10 @@ class VLM:
     - `system`: a system message.
     - `explain`: fill in `Answer.explanation`, which says per token what the guides did.
     - `show_kept`: fill in `Answer.kept`, a picture of the patches that a dropper kept.
+    - `schema`, `regex`, `choices`: the form that the answer must have. See `Answer.parsed` and `probabilities`.
+    - `top_logprobs`: fill in `Answer.logprobs`, with this many alternatives for each token.
     - `temperature`: 0, the default, is greedy.
+    - `stop`, `logit_bias`, `frequency_penalty`, `presence_penalty`: as in OpenAI's API.
     - `draft`: add `NGram` unless there is a drafter or beam search. "auto" does so in float32 only.
     - `runtime`, `compile`: see `docs/runtimes.md`.
     - transformers' generation options, such as `max_new_tokens`, `top_p`, `num_beams` and `stop_strings`.
@@ -122,7 +125,7 @@ class VLM:
     ) -> Prompt:
         """A question as the processor prepares it, for a `Request` of your own."""
         check_max_side(max_side)
-        return self.adapter.chat(*conversation(image, prompt, system), max_side)
+        return chat_prompt(self.adapter, image, prompt, system, max_side)
 
     def request(
         self,
@@ -167,7 +170,7 @@ class VLM:
 
 
 def _pairs(images: Any, prompts: str | Sequence[Question] | None) -> list[tuple[Images, Question]]:
-    many = isinstance(images, list | tuple | Iterator)
+    many = isinstance(images, list | tuple | Iterator) and not hasattr(images, "read")  # a file iterates over lines
     listed = list(images) if many else [images]
     if prompts is None:
         return [item if isinstance(item, tuple) and len(item) == 2 else (item, DEFAULT_PROMPT) for item in listed]

@@ -24,11 +24,24 @@ MaxSide = Annotated[
     int | None, Option(min=1, metavar="PIXELS", help="Longest image side that the model sees. 512 is one SmolVLM tile.")
 ]
 BatchSize = Annotated[int, Option(min=1, metavar="N", help="Requests decoded together.")]
+CacheMb = Annotated[int, Option(min=1, metavar="N", help="Memory for encoded images and cached prompts.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N or mps. Default: the best there is.")]
 Dtype = Annotated[str | None, Option(metavar="NAME", help="float32, float16 or bfloat16.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 NumBeams = Annotated[int | None, Option(min=1, metavar="N", help="Beam search of this width.")]
 RepetitionPenalty = Annotated[float | None, Option(metavar="X", help="Above 1 discourages repeats.")]
+Schema = Annotated[str | None, Option(metavar="FILE", help="Answer in JSON of this schema: a file, or JSON text.")]
+Regex = Annotated[str | None, Option(metavar="PATTERN", help="Answer with text that matches this.")]
+Choices = Annotated[
+    list[str] | None, Option(metavar="A,B", help="Answer with one of these. Repeat the flag for ones with commas.")
+]
+TopLogprobs = Annotated[
+    int | None, Option(min=0, metavar="N", help="Give each token's log-probability, and N alternatives, in the JSON.")
+]
+Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End the answer before this text. Repeatable.")]
+LogitBias = Annotated[list[str] | None, Option(metavar="ID=X", help="Add X to a token's score. Repeatable.")]
+FrequencyPenalty = Annotated[float | None, Option(metavar="X", help="Taken off a token's score for each use so far.")]
+PresencePenalty = Annotated[float | None, Option(metavar="X", help="Taken off a token's score once it has been used.")]
 System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
 PromptTemplate = Annotated[
     str | None, Option(metavar="TEXT", help="Text around each prompt, which stands at {prompt}.")

@@ -26,6 +26,11 @@ def run_and_report(inputs: list[str], output: str, as_json: bool, **settings: An
     else:
         earlier = f", {summary.resumed:,} earlier" if summary.resumed else ""
         print(printable(f"{output}: {fresh:,} of {summary.records:,} {done} in {summary.seconds:.1f} s{earlier}."))
+    is_constrained = settings.get("schema") or settings.get("regex")
+    if is_constrained and (cut := sum(bool(line.get("truncated")) for line in summary)):
+        print(
+            f"{cut:,} answers ran out of tokens before they were whole; their lines say `truncated`.", file=sys.stderr
+        )
     if summary.failed:
         first = next(line for line in summary if "error" in line)
         message = (

@@ -34,6 +34,7 @@ class MethodContext:
     batch_size: int = 1  # the engine's `max_requests`
     isolates: bool = True  # whether an error fails only its own request, or is raised
     trees: bool = True  # whether drafts may branch, or must be chains
+    drafts: bool = True  # whether a pass can score any
     search: Any = field(default=None, init=False, repr=False)  # the `Search`, once it is made
     _proposers: dict[int, Any] = field(default_factory=dict, repr=False)
 

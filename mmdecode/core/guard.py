@@ -45,6 +45,11 @@ class Guard(Method, ABC):
     rereads = True
     replaces: ClassVar[bool] = False  # whether its verdict may be `Replace`; a request takes one such guard
 
+    @property
+    def rewrites(self) -> bool:
+        """Whether the reader may get other tokens than the model wrote."""
+        return self.replaces
+
     @abstractmethod
     def due(self, text: str) -> bool:
         """Whether to judge now. Asked after every token, with the text not yet accepted. The end is always judged."""

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from mmdecode.core.answer_text import AnswerText
 from mmdecode.core.claims import Claim
+from mmdecode.core.detokenizer import Detokenizer
+from mmdecode.core.logprobs import Confidence, Logprob, LogprobRecorder, read_confidence, read_logprobs
 from mmdecode.core.request import RequestId
 from mmdecode.core.results import Stats
 from mmdecode.core.state import RequestState
@@ -34,12 +37,39 @@ class RequestOutput:
     @property
     def text(self) -> str:
         """The same as text."""
-        return self.row.engine.adapter.detokenize(self.tokens).strip()
+        return AnswerText(self.row.request, self.row.engine.adapter).add(self.tokens, last=True)
 
     @property
     def notes(self) -> list[Any]:
         """What the request's `annotate` returned for each token that the model wrote."""
-        return self.row.notes
+        recorder = self.row.request.annotate
+        if not isinstance(recorder, LogprobRecorder):
+            return self.row.notes
+        return [note and note.annotation for note in self.row.notes] if recorder.annotate else []
+
+    @property
+    def confidence(self) -> Confidence | None:
+        """Over the tokens that the model wrote. `None` unless the request's params set `logprobs`."""
+        return read_confidence(self.row.notes) if self._has_logprobs else None
+
+    @property
+    def logprobs(self) -> list[Logprob] | None:
+        """The same token by token, with alternatives."""
+        if not self._has_logprobs:
+            return None
+        row = self.row
+        return read_logprobs(row.tokens, row.notes, Detokenizer(row.engine.adapter.detokenize), self.finished)
+
+    @property
+    def _has_logprobs(self) -> bool:
+        """A given answer has none, and nor has one from a search that takes no notes."""
+        row = self.row
+        return row.request.params.logprobs is not None and row.error is None and 0 < len(row.notes) == len(row.tokens)
+
+    @property
+    def probabilities(self) -> dict[str, float] | None:
+        """Of each of the request's choices, under the model's own logits; `None` without choices."""
+        return self.row.probabilities
 
     @property
     def claims(self) -> list[Claim] | None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import generation
 
 from mmdecode.core.host import is_surely_empty, send
+from mmdecode.core.penalties import CountPenalties, LogitBias, StopText
 
 # These shape the distribution that is sampled, and come after all that bans or penalises a token.
 _WARPERS = (
@@ -43,6 +44,9 @@ _STATELESS = (
     generation.SuppressTokensLogitsProcessor,
     generation.SuppressTokensAtBeginLogitsProcessor,
     generation.StopStringCriteria,
+    CountPenalties,
+    LogitBias,
+    StopText,
 )
 
 # While bans are applied, a token outside a guide's cut-off has this score: below any real one, but above a ban.
@@ -138,6 +142,15 @@ class HFProcessors:
         """Whether several requests share every pass. A processor takes the whole batch once per distinct length."""
         return not self.pure and len(self.prompts) > 1
 
+    def extended(
+        self, processors: Sequence[Callable[..., Any]], criteria: Sequence[Callable[..., Any]]
+    ) -> HFProcessors:
+        """With more of each. The processors come just before the temperature and the cut-offs."""
+        if not processors and not criteria:
+            return self
+        ordered = [*self.processors[: len(self._constraints)], *processors, *self._warpers]
+        return HFProcessors(self.prompts, ordered, [*self.criteria, *criteria], self.pad, self.record)
+
     def warp(self, scores: Tensor) -> Tensor:
         """Only the pure processors: exact if there are no others, and a fair guess otherwise."""
         for processor in self.processors:
@@ -146,14 +159,20 @@ class HFProcessors:
         return scores
 
     def process(
-        self, entries: Sequence[Entry], scores: Tensor, logits: Tensor, width: int = 1, banned: Collection[int] = ()
+        self,
+        entries: Sequence[Entry],
+        scores: Tensor,
+        logits: Tensor,
+        width: int = 1,
+        banned: Collection[int] = (),
+        warp: bool = True,
     ) -> Tensor:
         """Processed `scores` [entries, vocabulary]. The batch has `width` rows per prompt."""
         results = []
         for part, places, ids in self._batches(self.prompts, entries, width):
             whole_logits, whole_scores = (_spread(own[part], places, len(ids)) for own in (logits, scores))
             constrained = self._constrain(ids, whole_scores, whole_logits, width, banned)
-            processed = _in_turn(self._warpers, ids, constrained)
+            processed = _in_turn(self._warpers, ids, constrained) if warp else constrained
             if self.record:
                 position = ids.shape[1] - self.prompts.shape[1]
                 _record(self.scores, position, processed, places)

@@ -64,6 +64,7 @@ class Prompt:
     ids: tuple[int, ...]
     images: tuple[Visual, ...] = ()
     extras: Mapping[str, Any] = field(default_factory=dict)
+    continues: bool = field(default=False, kw_only=True)  # whether it ends inside a message of the assistant's
 
 
 @dataclass(frozen=True, eq=False)

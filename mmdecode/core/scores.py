@@ -7,13 +7,19 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mmdecode.core.context import MethodContext
 from mmdecode.core.host import send, take
+from mmdecode.core.masking import is_constrained, ruled_out
 from mmdecode.core.model import Output
 from mmdecode.core.state import RequestState, catching
+
+# What guides see of a token that a constraint rules out. They subtract logits, so it must be finite.
+_RULED_OUT = -1e4
 
 
 class Pick(NamedTuple):
@@ -41,6 +47,7 @@ class Scores:
         self.output = output
         self._guides = guides
         self._offsets = offsets
+        self._masks: dict[Pick, NDArray[np.bool_]] = {}
 
     def logits(self, picks: Sequence[Pick], branches: Sequence[int] | None = None) -> Tensor:
         """[picks, vocabulary] in float32, from the main branch unless one is named per pick."""
@@ -61,12 +68,24 @@ class Scores:
         return torch.stack(found).to(self.engine.adapter.device)
 
     def guided(self, picks: Sequence[Pick]) -> tuple[Tensor, Tensor]:
-        """The raw logits, and the scores after every guide in turn."""
+        """The raw logits, and the scores after the request's constraint and every guide in turn."""
         logits = self.logits(picks)
         if not self._guides:
-            return logits, logits
-        guided = self._guide_in_parts(picks, logits, _branch_counts)
+            return logits, self.constrained(picks, logits, -torch.inf)
+        guided = self._guide_in_parts(picks, self.constrained(picks, logits), _branch_counts)
+        guided = self.constrained(picks, guided, -torch.inf)
         return logits, torch.where(logits.isnan(), logits, guided)  # a cut-off must not hide a NaN
+
+    def constrained(self, picks: Sequence[Pick], logits: Tensor, fill: float = _RULED_OUT) -> Tensor:
+        """`logits` [picks, ..., vocabulary], with `fill` for the tokens that each request's constraint rules out."""
+        if not is_constrained(row for row, _ in picks):
+            return logits
+        width = logits.shape[-1]
+        for pick in picks:
+            if pick not in self._masks:
+                self._masks[pick] = ruled_out(pick.row, pick.row.tokens_at(pick.node), width)
+        masks = send(np.stack([self._masks[pick] for pick in picks]), logits.device)
+        return logits.masked_fill(masks.view(len(picks), *[1] * (logits.ndim - 2), width), fill)
 
     def _take(self, values: Tensor, picks: Sequence[Pick], branches: Sequence[int]) -> Tensor:
         rows = [self._offsets[row][branch] + node for (row, node), branch in zip(picks, branches, strict=True)]
@@ -104,7 +123,11 @@ class Scores:
 
 
 class Evidence:
-    """What a guide may look at, for n positions that can belong to different requests."""
+    """What a guide may look at, for n positions that can belong to different requests.
+
+    Under a constraint, all logits here are far down for the tokens that it rules out. A guide therefore weighs, and
+    takes its cut-off among, the allowed ones.
+    """
 
     def __init__(self, scores: Scores, picks: Sequence[Pick], guide: int, logits: Tensor) -> None:
         self._scores = scores
@@ -117,7 +140,7 @@ class Evidence:
     def branches(self) -> list[Tensor]:
         """The logits [n, vocabulary] of each of this guide's branches."""
         own = zip(*(row.branches[self._guide] for row, _ in self.picks), strict=True)
-        return [self._scores.logits(self.picks, branch) for branch in own]
+        return [self._scores.constrained(self.picks, self._scores.logits(self.picks, branch)) for branch in own]
 
     @property
     def positions(self) -> list[int]:
@@ -150,4 +173,4 @@ class Evidence:
             for layer in layers
         ]
         logits = runtime.head(torch.stack(states, 1).flatten(0, 1))
-        return logits.to(device).float().unflatten(0, (-1, len(layers)))
+        return self._scores.constrained(self.picks, logits.to(device).float().unflatten(0, (-1, len(layers))))

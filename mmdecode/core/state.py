@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
 from mmdecode.core.claims import Claim
+from mmdecode.core.constraint import Matcher
 from mmdecode.core.context import MethodContext
 from mmdecode.core.encoder_cache import recall
 from mmdecode.core.noise import derive
@@ -63,6 +64,9 @@ class RequestState:
         self.banned: dict[int, set[int]] = {}  # per position, the tokens that guards have taken back
         self.replacements: list[Replacement] = []  # by a guard, in order
         self.claims: list[Claim] | None = None  # by a guard that checks the things named
+        self.probabilities: dict[str, float] | None = None  # of the request's choices, once they are scored
+        self.drafted = 0  # tokens that were guessed ahead
+        self.accepted = 0  # those of them that were right
         self.interrupt: Callable[[RequestState], bool] | None = None  # asked after each token: must decoding wait?
 
         self.branches: list[range] = []  # per guide, the numbers of its branches; 0 is the main one
@@ -80,6 +84,13 @@ class RequestState:
     def trunk(self) -> int:
         """How many tokens are settled."""
         return len(self.settled)
+
+    @property
+    def matcher(self) -> Matcher:
+        """That of the request's constraint, which it must have."""
+        constraint = self.request.params.constraint
+        assert constraint is not None
+        return self.own("matcher", constraint.matcher)
 
     def shown(self, length: int | None = None) -> list[int]:
         """What the reader gets for `tokens`, or for the first `length` of them."""

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
-from mmdecode.core.base import own_hook
+from mmdecode.core.answer_text import AnswerText
+from mmdecode.core.base import MethodBase, own_hook
 from mmdecode.core.context import MethodContext
 from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.core.logprobs import LogprobRecorder
+from mmdecode.core.method import Drafter, Guide
 from mmdecode.core.model import Adapter, Feature
 from mmdecode.core.noise import row_seeds
 from mmdecode.core.params import SamplingParams
 from mmdecode.core.processors import HFProcessors
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request, RequestId
+from mmdecode.core.results import Choice
 from mmdecode.engine.config import EngineConfig
-from mmdecode.engine.detokenizer import StrippedText
 from mmdecode.engine.methods import MethodGroup, beam_width, identity
 from mmdecode.engine.state import SequenceGroup
 from mmdecode.engine.tasks import check_length
 from mmdecode.errors import UnsupportedError, require
 from mmdecode.runner.interface import ModelRunner
+from mmdecode.search.choices import CHOOSING, Choices
 from mmdecode.search.processors import processors_for
 
 _METHOD_SETS = 64  # that are remembered, with what their drafters have learnt
@@ -52,6 +57,8 @@ class Intake:
         _check_unchanged(request)
         request = self._completed(request, depth)
         methods = self.methods_for(request)
+        if request.params.constraint is not None:
+            _check_constrained(request, methods)
         for method in methods.methods:
             if hook := own_hook(method, "check_request", arguments=1):
                 hook(request)
@@ -65,7 +72,7 @@ class Intake:
 
     def accept(self, id: RequestId, request: Request, depth: int) -> SequenceGroup:
         request, methods = self.checked(request, depth)
-        text = StrippedText(self.adapter.detokenize) if self.config.detokenize and not depth else None
+        text = AnswerText(request, self.adapter) if self.config.detokenize and not depth else None
         return SequenceGroup(id, self._with_own_processors(request), methods, depth, text)
 
     def _with_own_processors(self, request: Request) -> Request:
@@ -102,6 +109,7 @@ class Intake:
             batch_size=self.config.max_requests,
             isolates=self.config.isolate_errors,
             trees=Feature.TREES in self.runner.supports,
+            drafts=Feature.DRAFTS in self.runner.supports,
         )
         group = MethodGroup(context, self.runner)
         if shared:
@@ -118,7 +126,36 @@ class Intake:
         beams = beam_width(request.methods, params.num_beams if params.num_beams > 1 else None) or 1
         params = replace(params, seed=seed, end_tokens=ends, num_beams=beams)
         processors = request.processors or processors_for(params, request.prompt, self.adapter)
-        return replace(request, params=params, processors=processors, made_for=(request.prompt, params))
+        return replace(
+            request,
+            params=params,
+            methods=_with_choosing(request.methods) if isinstance(params.constraint, Choices) else request.methods,
+            annotate=_with_logprobs(request.annotate, params.logprobs),
+            processors=processors,
+            made_for=(request.prompt, params),
+        )
+
+
+def _with_choosing(methods: Sequence[MethodBase]) -> list[MethodBase]:
+    """Choices are scored whole, which leaves a drafter nothing to guess."""
+    needed = (own for own in methods if isinstance(own, Guide) or not isinstance(own, Drafter))
+    return [*(own for own in needed if own is not CHOOSING), CHOOSING]
+
+
+def _with_logprobs(annotate: Callable[[Choice], Any] | None, logprobs: int | None) -> Callable[[Choice], Any] | None:
+    own = annotate.annotate if isinstance(annotate, LogprobRecorder) else annotate  # a request may come again
+    return own if logprobs is None else LogprobRecorder(logprobs, own)
+
+
+def _check_constrained(request: Request, methods: MethodGroup) -> None:
+    require(request.answer is None, "A given answer is not decoded, so it takes no schema, regex or choices.")
+    require(request.end_tokens, "A schema, a regex and choices need an end token, and this request has none.")
+    dictating = [guide for guide in methods.guides if guide.overrules]
+    if writers := [*dictating, *(guard for guard in methods.guards if guard.rewrites)]:
+        raise UnsupportedError(
+            f"{writers[0].name} puts words of its own into the answer, which a schema, a regex or choices may not "
+            "allow. Guides such as vcd work with them, and verify:mark=true does with a schema or a regex."
+        )
 
 
 def _check_unchanged(request: Request) -> None:
@@ -126,7 +163,7 @@ def _check_unchanged(request: Request) -> None:
     if request.processors is None or request.made_for is None:
         return
     prompt, params = request.made_for
-    now = replace(request.params, seed=params.seed)
+    now = replace(request.params, seed=params.seed, logprobs=params.logprobs, constraint=params.constraint)
     if not request.processors.reads_limit:
         now = replace(now, max_new_tokens=params.max_new_tokens)
     require(

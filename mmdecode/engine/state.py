@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from mmdecode.core.answer_text import AnswerText
 from mmdecode.core.method import WithSideRequests
 from mmdecode.core.model import Output
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.prompt import EmbeddedPrompt, Prompt
 from mmdecode.core.request import Request, RequestId
 from mmdecode.core.state import RequestState, Segment
-from mmdecode.engine.detokenizer import StrippedText
 from mmdecode.engine.guards import GuardState
 from mmdecode.engine.methods import MethodGroup
 from mmdecode.engine.prefix_cache import CachedPrefix
@@ -50,7 +50,7 @@ class SequenceGroup:
     request: Request
     methods: MethodGroup
     depth: int = 0  # 1 for a side request, 2 for one of its own
-    text: StrippedText | None = None
+    text: AnswerText | None = None
     sent: int = 0  # tokens handed to the caller
     is_paid_for: bool = False  # for a side request: whether its passes are in some parent's statistics
     has_failed_alone: bool = False  # for lack of memory, with no other request to blame

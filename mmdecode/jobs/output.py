@@ -51,8 +51,8 @@ class Journal:
 
     def append(self, number: int, result: Mapping[str, Any]) -> None:
         fields, origin = self.plan.head(number)
-        if "claims" in result:  # only some methods write these, so only then must an input's field make way
-            fields = dict(zip(output_names(tuple(fields), ("claims",)), fields.values(), strict=True))
+        # Only some lines have fields such as `claims`, so only there must an input's field make way.
+        fields = dict(zip(output_names(tuple(fields), tuple(result)), fields.values(), strict=True))
         self.write(encode({**fields, **result, **origin}))
 
     def write(self, data: bytes) -> None:

@@ -19,6 +19,18 @@ PathLike = str | os.PathLike[str]
 BACKENDS = ("auto", "local", "accelerate", "ray")
 
 
+def _as_text(options: dict[str, Any]) -> dict[str, str]:
+    """A schema or a regex as the manifest records it, and as other processes are sent it."""
+    from mmdecode.search.grammar import regex_text
+    from mmdecode.search.schemas import schema_text
+
+    return {
+        name: write(options[name])
+        for name, write in (("schema", schema_text), ("regex", regex_text))
+        if name in options
+    }
+
+
 @dataclass(frozen=True)
 class Settings:
     model: PathLike | VLM = DEFAULT_MODEL
@@ -85,6 +97,8 @@ class Settings:
         """From keywords. Those that are not named above are options of `VLM.ask`."""
         own = {item.name: given.pop(item.name) for item in fields(cls) if item.name in given and item.name != "options"}
         options = {name: value for name, value in given.items() if value is not None}
+        if options.keys() & {"schema", "regex"}:
+            options |= _as_text(options)
         if "max_length" not in options:
             options.setdefault("max_new_tokens", DEFAULT_MAX_NEW_TOKENS)
         if "do_sample" not in options:

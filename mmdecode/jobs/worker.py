@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from mmdecode.api.call import Call
@@ -137,15 +136,17 @@ class Worker:
         }
         if task.caption is not None:
             return self.call.audit(prompt, task.caption, **fields)
-        return self.call.request(prompt, annotate=self._margin if task.yes_no else None, **fields)
+        opens_with_it = task.yes_no and self.call.schema is None
+        return self.call.request(prompt, annotate=self._margin if opens_with_it else None, **fields)
 
     def _result(self, output: RequestOutput) -> dict[str, Any]:
         request = output.row.request
         if output.error is not None:
             return _failure(output.error, request.seed)
-        margin = {"margin": Margin.read(output.notes[0])} if request.annotate and output.notes else {}
-        claims = {} if output.claims is None else {"claims": jsonable([*map(asdict, output.claims)])}
-        return {"answer": output.text, **margin, **claims, "seed": request.seed, "stats": jsonable(dict(output.stats))}
+        margin = {"margin": Margin.read(output.notes[0])} if output.notes else {}
+        answer = self.call.answer(output)
+        stats = jsonable(dict(answer.stats))
+        return {"answer": answer.text, **margin, **jsonable(answer.details()), "seed": answer.seed, "stats": stats}
 
 
 def _failure(error: Exception, seed: int) -> dict[str, Any]:

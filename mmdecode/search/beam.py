@@ -15,6 +15,7 @@ from torch import Tensor
 
 from mmdecode.core import noise
 from mmdecode.core.host import read_with_indices, send
+from mmdecode.core.masking import within_constraints
 from mmdecode.core.method import Search
 from mmdecode.core.params import BeamSettings
 from mmdecode.core.results import DEAD, Beam, Choice
@@ -98,8 +99,12 @@ class BeamSearch(Search):
             parts.append(log_probs[run])
             with catching([row for row, _, _ in slots[run]]):
                 entries = [(row.request.place * self.width + slot, beam.tokens) for row, slot, beam in slots[run]]
-                own = log_probs[run]
-                parts[-1] = rules.warp(own) if rules.pure else rules.process(entries, own, logits[run], self.width)
+                if rules.pure:
+                    parts[-1] = rules.warp(log_probs[run])
+                else:
+                    texts = [tokens for _, tokens in entries]
+                    reserve = within_constraints(logits[run], [row for row, _, _ in slots[run]], texts)
+                    parts[-1] = rules.process(entries, log_probs[run], reserve, self.width)
         return torch.cat(parts)
 
     def _continue(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mmdecode.core import noise
+from mmdecode.core.masking import within_constraints
 from mmdecode.core.results import Choice
 from mmdecode.core.scores import Pick, Scores
 from mmdecode.core.state import RequestState
@@ -43,13 +44,19 @@ def next_scores(row: RequestState, scores: Scores, paths: Sequence[Continuation]
     return Vectors(logits, guided, processed(row, [path.tokens for path in paths], logits, guided))
 
 
-def processed(row: RequestState, texts: Sequence[Sequence[int]], logits: Tensor, guided: Tensor) -> Tensor:
-    """`guided` [texts, vocabulary] after the request's logits processors, which see each text as its history."""
+def processed(
+    row: RequestState, texts: Sequence[Sequence[int]], logits: Tensor, guided: Tensor, warp: bool = True
+) -> Tensor:
+    """`guided` [texts, vocabulary] after the request's logits processors, which see each text as its history.
+
+    Without `warp`, the temperature and the cut-offs are left out.
+    """
     rules, place = row.request.rules, row.request.place
     if rules.pure:
-        return rules.warp(guided)
-    parts = zip(texts, guided.split(1), logits.split(1), strict=True)
-    return torch.cat([rules.process([(place, text)], own_guided, own_logits) for text, own_guided, own_logits in parts])
+        return rules.warp(guided) if warp else guided
+    reserves = within_constraints(logits, [row] * len(texts), texts)
+    parts = zip(texts, guided.split(1), reserves.split(1), strict=True)
+    return torch.cat([rules.process([(place, text)], own, reserve, warp=warp) for text, own, reserve in parts])
 
 
 def draw(row: RequestState, paths: Sequence[Continuation], vectors: Vectors) -> None:

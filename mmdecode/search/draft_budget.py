@@ -6,7 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, takewhile
 from typing import ClassVar
 
 import torch
@@ -26,8 +27,13 @@ _DECAY = 0.95  # per step, of what is known about how far the drafters' probabil
 _FADE = 0.005  # per step without a draft, of that distrust
 
 
-def pool(drafts: Sequence[Sequence[Guess]], vocabulary: int, depth: int) -> list[Guess]:
-    """One list by falling probability, without repeated paths, unknown tokens or paths longer than `depth`."""
+def pool(
+    drafts: Sequence[Sequence[Guess]],
+    vocabulary: int,
+    depth: int,
+    is_allowed: Callable[[tuple[int, ...]], bool] = lambda path: True,
+) -> list[Guess]:
+    """One list by falling probability, without repeated or ruled-out paths, unknown tokens or paths past `depth`."""
     chances: dict[tuple[int, ...], float] = {(): 1.0}
     for guesses in drafts:
         paths: list[tuple[int, ...]] = []
@@ -35,11 +41,23 @@ def pool(drafts: Sequence[Sequence[Guess]], vocabulary: int, depth: int) -> list
             above = paths[parent] if parent >= 0 else ()
             path = (*above, token)
             paths.append(path)
-            if above in chances and len(path) <= depth and 0 <= token < vocabulary:
+            if above in chances and len(path) <= depth and 0 <= token < vocabulary and is_allowed(path):
                 chances[path] = min(chances[above], max(chance, chances.get(path, 0.0)))
     ranked = sorted(chances, key=chances.__getitem__, reverse=True)  # stable, so parents stay ahead
     numbers = {path: number - 1 for number, path in enumerate(ranked)}
     return [Guess(numbers[path[:-1]], path[-1], chances[path]) for path in ranked[1:]]
+
+
+def _tokens_left(row: RequestState) -> int:
+    return row.request.max_new_tokens - len(row.tokens) - 1
+
+
+def _is_allowed(row: RequestState, path: tuple[int, ...]) -> bool:
+    if row.request.params.constraint is None:
+        return True
+    with row.catching():
+        return path[-1] not in row.request.end_tokens and row.matcher.accepts(row.tokens, path)
+    return False
 
 
 def likeliest_chain(guesses: Sequence[Guess]) -> list[Guess]:
@@ -85,9 +103,27 @@ class DraftBudget:
         self._bet: _Bet | None = None
 
     def hang(self, rows: Sequence[RequestState]) -> None:
-        """Hang guesses on each row's root."""
-        if not self.proposers:
-            return
+        """Hang guesses on each row's root, and the tokens that its constraint forces."""
+        if self.proposers:
+            self._hang_guesses(rows)
+        for row in rows:
+            if row.request.params.constraint is not None and self.engine.drafts:
+                with row.catching():
+                    self._hang_forced(row)
+
+    def _hang_forced(self, row: RequestState) -> None:
+        """These are sure to pay, so they are outside the budget. The step then says nothing of the drafters."""
+        forced = row.matcher.forced(row.tokens)[: min(MAX_NODES - 1, _tokens_left(row))]
+        forced = list(takewhile(lambda token: token not in row.request.end_tokens, forced))
+        node, size = 0, len(row.tree)
+        for token in forced:
+            if not self.engine.trees and row.tree.child(node, token) is None and node + 1 < len(row.tree):
+                break  # the drafted chain goes another way
+            node = row.tree.add(node, token)
+        if len(row.tree) > size:
+            self._bet = None
+
+    def _hang_guesses(self, rows: Sequence[RequestState]) -> None:
         began = DraftBudget.clock()
         pooled = self._guesses(rows)
         if self.size is None:
@@ -112,9 +148,8 @@ class DraftBudget:
         drafts = [proposer.draft(rows, limit) for proposer in self.proposers] if limit else []
         pooled = []
         for number, row in enumerate(rows):
-            tokens_left = row.request.max_new_tokens - len(row.tokens) - 1
             own = [draft[number] for draft in drafts]
-            guesses = pool(own, self.engine.adapter.vocabulary, tokens_left)
+            guesses = pool(own, self.engine.adapter.vocabulary, _tokens_left(row), partial(_is_allowed, row))
             pooled.append((guesses if self.engine.trees else likeliest_chain(guesses))[:limit])
         return pooled
 

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from transformers import generation
 
+from mmdecode.core.host import send
 from mmdecode.core.model import Adapter
 from mmdecode.core.params import SamplingParams
+from mmdecode.core.penalties import CountPenalties, LogitBias, StopText
 from mmdecode.core.processors import HFProcessors
 from mmdecode.core.prompt import Prompt
+from mmdecode.errors import require
 
 
 def processors_for(params: SamplingParams, prompt: Prompt, adapter: Adapter) -> HFProcessors:
@@ -26,10 +29,28 @@ def processors_for(params: SamplingParams, prompt: Prompt, adapter: Adapter) -> 
         lengths = (len(prompt.ids), params.min_new_tokens)
         constraints.append(generation.MinNewTokensLengthLogitsProcessor(*lengths, ends, adapter.device))
     criteria = [adapter.stop_criterion(params.stop_strings)] if params.stop_strings else []
+    own_processors, own_criteria = own_rules(params, prompt, adapter)
+    constraints += own_processors
+    criteria += own_criteria
     if not constraints and not criteria:
         return warping
     ids = torch.tensor([prompt.ids], device=adapter.device)
     return HFProcessors(ids, [*constraints, *warping.processors], criteria)
+
+
+def own_rules(params: SamplingParams, prompt: Prompt, adapter: Adapter) -> tuple[list[Any], list[Any]]:
+    """The processors and the criteria that transformers has no setting for."""
+    processors: list[Any] = []
+    if bias := params.logit_bias:
+        require(
+            max(bias) < adapter.vocabulary,
+            f"logit_bias names the token {max(bias)}, and this model's are 0 to {adapter.vocabulary - 1}.",
+        )
+        processors.append(LogitBias(send(list(bias), adapter.device), send(list(bias.values()), adapter.device)))
+    if params.frequency_penalty or params.presence_penalty:
+        processors.append(CountPenalties(params.frequency_penalty, params.presence_penalty, len(prompt.ids)))
+    stop = StopText(params.stop, adapter.detokenize, len(prompt.ids), strips=not prompt.continues)
+    return processors, [stop] if params.stop else []
 
 
 @lru_cache(maxsize=256)

@@ -14,6 +14,7 @@ from torch import Tensor
 from mmdecode.core import noise
 from mmdecode.core.context import MethodContext
 from mmdecode.core.host import argmax
+from mmdecode.core.masking import within_constraints
 from mmdecode.core.method import Search
 from mmdecode.core.processors import HFProcessors
 from mmdecode.core.results import Choice
@@ -86,14 +87,16 @@ def _process(rules: HFProcessors, picks: Sequence[Pick], logits: Tensor, guided:
     rows = [row for row, _ in picks]
     with catching(rows):
         if on_path and not rules.pure:
-            scores = rules.process([(row.request.place, row.tokens) for row in rows], guided, logits)
+            reserve = within_constraints(logits, rows, [row.tokens for row in rows])
+            scores = rules.process([(row.request.place, row.tokens) for row in rows], guided, reserve)
         else:
             scores = rules.warp(guided)
         for index, (row, node) in enumerate(picks):
             if banned := row.banned.get(row.position(node)):
                 own, entry = slice(index, index + 1), (row.request.place, row.tokens)
                 scores = scores.clone()
-                scores[own] = rules.process([entry], guided[own], logits[own], banned=banned)
+                reserve = within_constraints(logits[own], [row], [row.tokens_at(node)])
+                scores[own] = rules.process([entry], guided[own], reserve, banned=banned)
         return scores
     return guided
 
@@ -133,6 +136,8 @@ class TreeSampler(Search):
         healthy = [row for row in rows if row.error is None]
         self.drafts.observe(healthy, verdict)
         for row in healthy:
+            row.drafted += max(0, len(row.tree) - 1)
+            row.accepted += max(0, len(verdict.paths[row]) - 1)
             row.settle(verdict.paths[row])
 
     def _descend(self, frontier: Sequence[Pick]) -> list[Pick]:

@@ -35,4 +35,7 @@ def no_token(nan: bool) -> MMDecodeError:
             "The scores of the next token hold NaN. The weights may be damaged, the model may overflow in float16 "
             "(try bfloat16 or float32), or a method's settings may be too extreme."
         )
-    return MMDecodeError("Every token is banned at this point of the answer. Loosen the logits processors or guides.")
+    return MMDecodeError(
+        "Every token is banned at this point of the answer. Loosen the logits processors or guides, or the schema or "
+        "regex if there is one."
+    )

@@ -1,30 +1,62 @@
 """Opening images as people have them."""
 
+import base64
 import io
 import os
+import re
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from mmdecode.errors import ImageError
 
-ImageLike = str | os.PathLike[str] | bytes | Image.Image
+ImageLike = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | IO[bytes]
 
 MAX_PIXELS = 150_000_000
 
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+
+
+def is_data_url(image: object) -> bool:
+    return isinstance(image, str) and image[:5].lower() == "data:"
+
+
+def read_data_url(url: str) -> bytes:
+    head = _DATA_URL.match(url)
+    if head is None:
+        raise ImageError("A data URL must be of the form data:image/png;base64,...")
+    try:
+        # Encoders differ in their line breaks and padding.
+        body = "".join(url[head.end() :].split()).rstrip("=")
+        return base64.b64decode(body + "=" * (-len(body) % 4), altchars="-_", validate=True)
+    except ValueError:
+        raise ImageError("The image's data URL is not valid base64.") from None
+
 
 def open_image(image: ImageLike) -> Image.Image:
-    """An upright RGB copy of a path, bytes or a PIL image; of the first frame, with transparency laid on white."""
-    if not isinstance(image, str | os.PathLike | bytes | Image.Image):
-        raise ImageError(f"An image must be a path, bytes or a PIL image, not {type(image).__name__}.")
-    if isinstance(image, str) and image.startswith("data:") and not os.path.exists(image):
-        raise ImageError(f"{image!r} is a data URL, which is not read. Give the image's bytes, or a file.")
+    """An upright RGB copy of an image: of its first frame, with transparency laid on white."""
+    if isinstance(image, np.ndarray):
+        image = _from_array(image)
+    elif isinstance(image, str) and is_data_url(image) and not os.path.exists(image):
+        image = read_data_url(image)
+    if isinstance(image, io.TextIOBase):
+        raise ImageError("An image file must be opened for bytes, with 'rb'.")
+    if not isinstance(image, str | os.PathLike | bytes | Image.Image) and not hasattr(image, "read"):
+        raise ImageError(
+            "An image must be a path, a data URL, bytes, an open file, a NumPy array or a PIL image, "
+            f"not {type(image).__name__}."
+        )
     name = repr(os.fspath(image)) if isinstance(image, str | os.PathLike) else "The image"
+    if getattr(image, "closed", False):
+        raise ImageError("The image's file is closed.")
     try:
         if isinstance(image, Image.Image):
             return _to_rgb(image, name)
-        with Image.open(io.BytesIO(image) if isinstance(image, bytes) else Path(image).expanduser()) as opened:
+        source = Path(image).expanduser() if isinstance(image, str | os.PathLike) else image
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as opened:
             return _to_rgb(opened, name)
     except ImageError:
         raise
@@ -41,6 +73,34 @@ def open_image(image: ImageLike) -> Image.Image:
         raise _too_large(name) from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise ImageError(f"{name} is truncated or damaged: {error}") from None
+
+
+def _from_array(array: NDArray[Any]) -> Image.Image:
+    """From [height, width], or with 1, 3 or 4 channels last or first. They are taken as RGB, not as OpenCV's BGR."""
+    if array.ndim == 3 and array.shape[2] not in (1, 3, 4) and array.shape[0] in (1, 3, 4):
+        array = array.transpose(1, 2, 0)
+    if not array.size or array.shape[2:] not in ((), (1,), (3,), (4,)) or array.ndim < 2:
+        raise ImageError(f"An array of shape {array.shape} is not one image, which is [height, width, channels].")
+    if array.shape[0] * array.shape[1] > MAX_PIXELS:
+        raise _too_large("The array")
+    if array.dtype != np.uint8:
+        array = (array * (255 / _white(array))).round().astype(np.uint8)
+    return Image.fromarray(array[:, :, 0] if array.shape[2:] == (1,) else array)
+
+
+def _white(array: NDArray[Any]) -> int:
+    """Floats run from 0 to 1, unless they are clearly on the scale of 255."""
+    if array.dtype == np.uint16:
+        return 65535
+    if array.dtype.kind in "biuf" and array.min() >= 0:
+        if array.dtype.kind in "bf" and array.max() <= 1:
+            return 1
+        if array.max() <= 255 and (array.dtype.kind != "f" or array.max() > 8):
+            return 255
+    raise ImageError(
+        f"This {array.dtype} array's values are not from 0 to 1, or from 0 to 255. Give the image before it is "
+        "normalised, or clip it."
+    )
 
 
 def _too_large(name: str) -> ImageError:

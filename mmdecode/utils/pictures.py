@@ -33,9 +33,8 @@ def _taken(path: Path) -> MMDecodeError:
     return MMDecodeError(f"{str(path)!r} already exists. Choose another name, or give --overwrite (overwrite=True).")
 
 
-def save_png(image: Image.Image, path: Path, record: Mapping[str, Any], overwrite: bool = False) -> None:
+def png_bytes(image: Image.Image, record: Mapping[str, Any]) -> bytes:
     """`record` is stored whole as JSON under `mmdecode`, and its main entries as text that any viewer shows."""
-    check_target(path, overwrite)
     info, encoded = PngInfo(), io.BytesIO()
     info.add_text("mmdecode", json.dumps({"version": VERSION, **record}))
     for key in ("model", "prompt", "seed", "methods"):
@@ -43,15 +42,21 @@ def save_png(image: Image.Image, path: Path, record: Mapping[str, Any], overwrit
             text = "+".join(value) if isinstance(value, list) else str(value)
             info.add_text(key, text.encode(errors="backslashreplace").decode())
     image.save(encoded, "PNG", pnginfo=info)
+    return encoded.getvalue()
+
+
+def save_png(image: Image.Image, path: Path, record: Mapping[str, Any], overwrite: bool = False) -> None:
+    check_target(path, overwrite)
+    content = png_bytes(image, record)
     path.parent.mkdir(parents=True, exist_ok=True)
     if overwrite:  # the old picture stays until the new one is whole
         with atomic_write(path) as scratch:
-            scratch.write_bytes(encoded.getvalue())
+            scratch.write_bytes(content)
         return
     with naming_errors(path):
         try:
             with path.open("xb") as file:
-                file.write(encoded.getvalue())
+                file.write(content)
         except FileExistsError:
             raise _taken(path) from None
 

@@ -57,6 +57,10 @@ class Verify(Guard):
             "Verify's finder must be a function from a sentence to the (start, end) of each thing in it.",
         )
 
+    @property
+    def rewrites(self) -> bool:
+        return not self.mark
+
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)
         closing(adapter)  # needs the processor and its chat template

@@ -3,14 +3,16 @@ import sys
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from mmdecode.cli import flags
-from mmdecode.cli.claims import ClaimPrinter, print_doubts
+from mmdecode.cli.answers import finish, print_footer, print_text
 from mmdecode.cli.imports import heavy_imports
+from mmdecode.cli.options import read_options
 from mmdecode.cli.pictures import check_picture_path, save_picture
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, DEFAULT_PROMPT
 from mmdecode.errors import require
+from mmdecode.jobs.tasks import jsonable
 from mmdecode.utils.images import open_image
 from mmdecode.utils.templates import fill
 
@@ -29,6 +31,14 @@ def command(
     max_side: flags.MaxSide = None,
     num_beams: flags.NumBeams = None,
     repetition_penalty: flags.RepetitionPenalty = None,
+    frequency_penalty: flags.FrequencyPenalty = None,
+    presence_penalty: flags.PresencePenalty = None,
+    logit_bias: flags.LogitBias = None,
+    stop: flags.Stop = None,
+    schema: flags.Schema = None,
+    regex: flags.Regex = None,
+    choices: flags.Choices = None,
+    top_logprobs: flags.TopLogprobs = None,
     system: flags.System = None,
     prompt_template: flags.PromptTemplate = None,
     device: flags.Device = None,
@@ -51,6 +61,8 @@ def command(
     require(images or show_kept is None, "--show-kept needs an image.")
     target = None if show_kept is None else check_picture_path(show_kept, images)
     question = fill(prompt_template, DEFAULT_PROMPT if prompt is None else prompt)
+    options = read_options(schema, choices, stop, logit_bias)
+    require(top_logprobs is None or as_json, "--top-logprobs needs --json. To read them in a terminal, use --explain.")
 
     with heavy_imports():
         from mmdecode.api import load, specs
@@ -73,37 +85,26 @@ def command(
         max_side=max_side,
         num_beams=num_beams,
         repetition_penalty=repetition_penalty,
+        frequency_penalty=frequency_penalty,
+        presence_penalty=presence_penalty,
+        regex=regex,
+        top_logprobs=top_logprobs,
         system=system,
         compile=compile,
         explain=explain,
         show_kept=target is not None,
+        **options,
     )
-    printer = ClaimPrinter()
-    for piece in stream:
-        if not as_json:
-            printer.add(piece, stream.claims)
-    answer = stream.answer
-    assert answer is not None
+    answer = finish(stream) if as_json else print_text(stream)
     if target and answer.kept:
         save_picture(answer.kept, target)
     if as_json:
         result = {"text": answer.text, "tokens": answer.tokens, "seed": answer.seed, "stats": dict(answer.stats)}
         if answer.explanation:
             result["explanation"] = [asdict(token) for token in answer.explanation]
-        if answer.claims is not None:
-            result["claims"] = [asdict(claim) for claim in answer.claims]
-        print(json.dumps(result))
-        return
-    stats = answer.stats
-    print(flush=True)
-    print_doubts(answer.claims or ())
-    if answer.explanation:
-        from mmdecode.cli.explanation import show_explanation
-
-        show_explanation(answer.explanation)
-    cut = "; cut off by --max-new-tokens" if stats.finish_reason == "length" else ""
-    print(
-        f"[{stats.new_tokens} tokens in {stats.passes} passes, {stats.seconds:.1f} s, "
-        f"first after {stats.first_token_seconds:.1f} s; {stats.runtime}{cut}]",
-        file=sys.stderr,
-    )
+        print(json.dumps(jsonable(result | answer.details())))
+    else:
+        print_footer(answer)
+    if answer.truncated and (schema or regex):
+        print("Error: the answer ran out of tokens before it was whole. Raise --max-new-tokens.", file=sys.stderr)
+        raise Exit(1)

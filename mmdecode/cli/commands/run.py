@@ -3,6 +3,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mmdecode.cli import flags
+from mmdecode.cli.options import read_options
 from mmdecode.cli.running import run_and_report
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, DEFAULT_PROMPT
 from mmdecode.jobs.settings import Settings
@@ -35,10 +36,16 @@ def command(
     max_side: flags.MaxSide = None,
     num_beams: flags.NumBeams = None,
     repetition_penalty: flags.RepetitionPenalty = None,
+    frequency_penalty: flags.FrequencyPenalty = None,
+    presence_penalty: flags.PresencePenalty = None,
+    logit_bias: flags.LogitBias = None,
+    stop: flags.Stop = None,
+    schema: flags.Schema = None,
+    regex: flags.Regex = None,
+    choices: flags.Choices = None,
+    top_logprobs: flags.TopLogprobs = None,
     batch_size: flags.BatchSize = Settings.batch_size,
-    cache_mb: Annotated[
-        int, Option(min=1, metavar="N", help="Memory for encoded images and cached prompts.")
-    ] = Settings.cache_mb,
+    cache_mb: flags.CacheMb = Settings.cache_mb,
     draft: flags.Draft = None,
     draft_table: Annotated[
         str | None, Option(metavar="FILE", help="Load the ngram table from here, and save it here.")
@@ -58,4 +65,5 @@ def command(
     """Answer a folder of images or files of questions. The same command resumes."""
     given = dict(locals())
     settings = {name: given[name] for name in given.keys() - {"inputs", "output", "method", "as_json"}}
+    settings |= read_options(schema, choices, stop, logit_bias)
     run_and_report(inputs, output, as_json, methods=method, **settings)

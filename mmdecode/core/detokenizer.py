@@ -8,9 +8,9 @@ _INCOMPLETE = "\ufffd"  # how a character shows until the last of its tokens has
 class Detokenizer:
     """A token's text depends on those just before it, so each call decodes a short window, not the whole answer."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
+    def __init__(self, decode: Callable[[Sequence[int]], str], context: Sequence[int] = ()) -> None:
         self._decode = decode
-        self._context: list[int] = []  # the tokens of the last piece
+        self._context = list(context)  # the tokens of the last piece
         self._pending: list[int] = []  # those that have added no whole character yet
 
     def peek(self, tokens: Sequence[int]) -> str:
@@ -25,19 +25,3 @@ class Detokenizer:
             return ""
         self._context, self._pending = self._pending, []
         return piece
-
-
-class StrippedText:
-    """Pieces that add up to the stripped answer: white space is held until something follows it."""
-
-    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
-        self._detokenizer = Detokenizer(decode)
-        self._space: str | None = None  # `None` before the first letter
-
-    def add(self, tokens: Sequence[int], last: bool) -> str:
-        piece = self._detokenizer.add(tokens, last)
-        text = piece.lstrip() if self._space is None else self._space + piece
-        shown = text.rstrip()
-        if text:
-            self._space = text[len(shown) :]
-        return shown

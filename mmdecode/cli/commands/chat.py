@@ -1,0 +1,68 @@
+import sys
+from typing import Annotated
+
+from typer import Argument
+
+from mmdecode.cli import flags
+from mmdecode.cli.conversation import Conversation
+from mmdecode.cli.imports import heavy_imports
+from mmdecode.cli.options import read_options
+from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL
+from mmdecode.utils.images import open_image
+
+
+def command(
+    images: Annotated[list[str] | None, Argument(metavar="IMAGE...", help="They go with the first question.")] = None,
+    model: flags.Model = DEFAULT_MODEL,
+    method: flags.Method = None,
+    draft: flags.Draft = None,
+    max_new_tokens: flags.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
+    temperature: flags.Temperature = 0.0,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    seed: flags.Seed = None,
+    max_side: flags.MaxSide = None,
+    num_beams: flags.NumBeams = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
+    frequency_penalty: flags.FrequencyPenalty = None,
+    presence_penalty: flags.PresencePenalty = None,
+    logit_bias: flags.LogitBias = None,
+    stop: flags.Stop = None,
+    system: flags.System = None,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    fast: flags.Fast = False,
+    encoder_precision: flags.EncoderPrecision = None,
+    decoder_precision: flags.DecoderPrecision = None,
+    compile: flags.Compile = False,
+) -> None:
+    """Talk about images in the terminal. Each image is encoded once."""
+    opened = [open_image(image) for image in images or ()]
+    options = read_options(None, None, stop, logit_bias)
+
+    with heavy_imports():
+        from mmdecode.api import load, specs
+
+    methods = specs.resolve(method)
+    precisions = {"encoder_precision": encoder_precision, "decoder_precision": decoder_precision}
+    vlm = load(model, makes="text", device=device, dtype=dtype, fast=fast, **precisions)
+    if vlm.fast_options:
+        print(f"Running as: {vlm.approximation}.", file=sys.stderr)
+    chat = vlm.chat(
+        methods=methods,
+        draft="auto" if draft is None else draft,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        max_side=max_side,
+        num_beams=num_beams,
+        repetition_penalty=repetition_penalty,
+        frequency_penalty=frequency_penalty,
+        presence_penalty=presence_penalty,
+        system=system,
+        compile=compile,
+        **options,
+    )
+    Conversation(chat, opened).run()

@@ -1,0 +1,49 @@
+"""The text that the reader gets for an answer, whole or piece by piece."""
+
+from collections.abc import Sequence
+
+from mmdecode.core.detokenizer import Detokenizer
+from mmdecode.core.model import Adapter
+from mmdecode.core.request import Request
+
+_CONTEXT = 4  # tokens of a message that is being continued; without them, some tokenizers drop the space that follows
+
+
+class AnswerText:
+    """Its pieces are final. White space, and what may be the start of a stop string, wait for what follows.
+
+    An answer is stripped, with two exceptions. One that continues a message keeps the space that joins the two, and
+    one with a constraint is exactly what that says.
+    """
+
+    def __init__(self, request: Request, adapter: Adapter) -> None:
+        constraint, prompt = request.params.constraint, request.prompt
+        if constraint is not None:
+            self._detokenizer = Detokenizer(constraint.text)
+        else:
+            self._detokenizer = Detokenizer(adapter.detokenize, prompt.ids[-_CONTEXT:] if prompt.continues else ())
+        self._strips_end = constraint is None
+        self._strips_start = constraint is None and not prompt.continues
+        self._stops = request.params.stop
+        self._held = ""
+        self._has_stopped = False
+
+    def add(self, tokens: Sequence[int], last: bool) -> str:
+        if self._has_stopped:
+            return ""
+        text = self._held + self._detokenizer.add(tokens, last)
+        if self._strips_start:
+            text = text.lstrip()
+            self._strips_start = not text
+        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
+        self._has_stopped = bool(found)
+        shown = text[: min(found)] if found else text if last else text[: self._possible_stop(text)]
+        shown = shown.rstrip() if self._strips_end else shown
+        self._held = text[len(shown) :]
+        return shown
+
+    def _possible_stop(self, text: str) -> int:
+        """Where a stop string may be beginning, or else the end."""
+        earliest = max(0, len(text) - max(map(len, self._stops), default=0))
+        starts = (at for at in range(earliest, len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        return next(starts, len(text))

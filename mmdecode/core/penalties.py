@@ -1,0 +1,59 @@
+"""The settings of OpenAI's API that transformers lacks, in the form of its processors and criteria."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_SPARE_TOKENS = 8  # decoded besides a stop string's own, for those that spell nothing
+
+
+@dataclass(frozen=True, eq=False)
+class LogitBias:
+    tokens: Tensor  # [n]
+    amounts: Tensor  # [n]
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        return scores.index_add(1, self.tokens, self.amounts.to(scores).expand(len(scores), -1))
+
+
+@dataclass(frozen=True)
+class CountPenalties:
+    """Unlike `repetition_penalty`, these count only the generated tokens."""
+
+    frequency: float
+    presence: float
+    prompt_length: int
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        generated = ids[:, self.prompt_length :]
+        counts = torch.zeros_like(scores).scatter_add_(1, generated, scores.new_ones(generated.shape))
+        return scores - self.frequency * counts - self.presence * (counts > 0)
+
+
+@dataclass(frozen=True)
+class StopText:
+    """Ends an answer once it holds one of `strings`.
+
+    transformers' criterion takes a second to index the vocabulary for each new string, and also matches the prompt.
+    """
+
+    strings: tuple[str, ...]
+    decode: Callable[[Sequence[int]], str]
+    prompt_length: int
+    strips: bool  # whether the reader never sees the white space that opens the answer
+
+    def __call__(self, ids: Tensor, scores: Tensor | None, **_: object) -> Tensor:
+        stopped = [self._stops(tokens) for tokens in ids[:, self.prompt_length :].tolist()]
+        return torch.tensor(stopped, device=ids.device)
+
+    def _stops(self, tokens: list[int]) -> bool:
+        window = max(len(string.encode()) for string in self.strings) + _SPARE_TOKENS
+        if not self._holds_one(self.decode(tokens[-window:])):
+            return False
+        whole = self.decode(tokens)
+        return self._holds_one(whole.lstrip() if self.strips else whole)
+
+    def _holds_one(self, text: str) -> bool:
+        return any(string in text for string in self.strings)
