@@ -28,6 +28,7 @@ class Answer:
     kept: Image | None = None  # with `show_kept=True`: the patches that survived dropping, stage by stage
     claims: list[Claim] | None = None  # with `Verify`: each thing that was named, its score and its fate
     confidence: Confidence | None = None  # `None` only if nothing was decoded, as in an audit
+    unforced_confidence: Confidence | None = None  # without the tokens that a schema, regex or choices dictated
     logprobs: list[Logprob] | None = None  # with `top_logprobs`: one per token that the model wrote
     probabilities: dict[str, float] | None = None  # with `choices`: of each, adding up to 1
     schema: Any = field(default=None, repr=False)  # as it was given
@@ -54,6 +55,8 @@ class Answer:
             details["probabilities"] = self.probabilities
         if self.confidence is not None:
             details["confidence"] = asdict(self.confidence)
+        if self.unforced_confidence is not None:
+            details["unforced_confidence"] = asdict(self.unforced_confidence)
         if self.logprobs is not None:
             details["logprobs"] = [*map(asdict, self.logprobs)]
         if self.claims is not None:

@@ -133,6 +133,7 @@ class InputProcessor:
             kept=draw_kept(row) if self.show_kept else None,
             claims=output.claims,
             confidence=output.confidence,
+            unforced_confidence=output.unforced_confidence,
             logprobs=None if self.top_logprobs is None else output.logprobs,
             probabilities=output.probabilities,
             schema=self.schema,

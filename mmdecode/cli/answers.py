@@ -40,7 +40,7 @@ def print_footer(answer: Answer) -> None:
         ranked = sorted(answer.probabilities.items(), key=lambda pair: -pair[1])[:_SHOWN_CHOICES]
         listed = ", ".join(f"{visible(choice)} {probability:.1%}" for choice, probability in ranked)
         print(printable(f"[{listed}]"), file=sys.stderr)
-    elif confidence := answer.confidence:
+    elif confidence := answer.unforced_confidence or answer.confidence:
         typical, least = math.exp(confidence.mean_logprob), math.exp(confidence.min_logprob)
         print(f"[token probability: typically {typical:.0%}, at least {least:.0%}]", file=sys.stderr)
     stats = answer.stats

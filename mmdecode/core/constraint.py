@@ -29,6 +29,10 @@ class Matcher(Protocol):
         """Tokens for the text that must come next. They are drafted, so a wrong one costs only time."""
         ...
 
+    def left_open(self, tokens: Sequence[int]) -> list[bool]:
+        """For each token of an answer, whether other text could have stood in its place."""
+        ...
+
 
 @runtime_checkable
 class Constraint(Protocol):

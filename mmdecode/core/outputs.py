@@ -1,6 +1,7 @@
 """What the engine hands back."""
 
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 from mmdecode.core.answer_text import AnswerText
@@ -53,8 +54,17 @@ class RequestOutput:
         return read_confidence(self.row.notes) if self._has_logprobs else None
 
     @property
+    def unforced_confidence(self) -> Confidence | None:
+        """The same without the tokens that the request's constraint dictated; `None` if it has none, or dictated all."""
+        row, constraint = self.row, self.row.request.params.constraint
+        if constraint is None or not self._has_logprobs:
+            return None
+        notes = list(compress(row.notes, constraint.matcher().left_open(row.tokens)))
+        return read_confidence(notes) if notes else None
+
+    @property
     def logprobs(self) -> list[Logprob] | None:
-        """The same token by token, with alternatives."""
+        """Of each token that the model wrote, with alternatives."""
         if not self._has_logprobs:
             return None
         row = self.row

@@ -89,6 +89,9 @@ class Choices:
     def forced(self, tokens: Sequence[int]) -> list[int]:
         return []
 
+    def left_open(self, tokens: Sequence[int]) -> list[bool]:
+        return [len(self.followers[tuple(tokens[:at])]) > 1 for at in range(len(tokens))]
+
 
 def _capitalised(choice: str) -> str:
     text = choice.strip()

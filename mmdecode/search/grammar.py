@@ -98,6 +98,8 @@ def regex_text(regex: object) -> str:
 
 def _reason(matcher: LLMatcher) -> str:
     """llguidance's error, without its places in a grammar that the user has never seen."""
+    if "NoExtension" in matcher.get_error():
+        return "no text that this model can write matches it."
     message = re.split(r"\n +\d+ \||\n<state>", matcher.get_error())[0]
     message = re.sub(
         r"^at \d+\(\d+\): (failed to compile JSON schema: )?|(?<=parse error:)\n(?s:.*)\nerror:", "", message
@@ -135,6 +137,17 @@ class _Matcher:
         rest = matcher.compute_ff_bytes()[len(self._vocabulary.decode_bytes(certain)) :]
         likely = [*certain, *self._vocabulary.greedy_tokenize(rest.decode(errors="ignore"))]
         return likely[: matcher.validate_tokens(likely)]
+
+    def left_open(self, tokens: Sequence[int]) -> list[bool]:
+        return [self._is_open(tokens[:at], token) for at, token in enumerate(tokens)]
+
+    def _is_open(self, tokens: Sequence[int], token: int) -> bool:
+        if token >= self._vocabulary.vocab_size or self._vocabulary.is_special_token(token):  # an end token
+            return not self._after(tokens).is_stopped()
+        text = self._vocabulary.decode_bytes([token])
+        if not tokens:  # the space before an answer is no part of it
+            tokens, text = self._vocabulary.greedy_tokenize(" "), text.removeprefix(b" ")
+        return not self._after(tokens).compute_ff_bytes().startswith(text)
 
     def _after(self, tokens: Sequence[int]) -> LLMatcher:
         wanted, consumed = list(tokens), self._consumed

@@ -23,7 +23,8 @@ from mmdecode.server.metrics import openai_reason
 from mmdecode.server.protocol import ChatRequest
 
 _PING_SECONDS = 15.0  # proxies close a connection that is silent for a minute
-_DETAILS = ("confidence", "probabilities", "claims")  # of an answer's, those that OpenAI's fields do not hold
+# Of an answer's details, those that OpenAI's own fields do not hold.
+_DETAILS = ("confidence", "unforced_confidence", "probabilities", "claims")
 _NEVER = -9999.0  # OpenAI's log-probability for minus infinity, which JSON lacks
 
 
