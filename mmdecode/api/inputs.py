@@ -16,7 +16,7 @@ from mmdecode.api.constraints import constraint_for
 from mmdecode.api.explain import TokenRecorder, explain
 from mmdecode.api.foreign import own_copies
 from mmdecode.api.messages import Images, Question, conversation
-from mmdecode.api.setup import HFGenerationSetup
+from mmdecode.api.setup import OPENAI_OPTIONS, HFGenerationSetup
 from mmdecode.api.specs import Methods, resolve
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.prompt import Prompt
@@ -29,7 +29,6 @@ from mmdecode.errors import UnsupportedError, require
 from mmdecode.search.processors import own_rules
 
 MAX_CAPTION = 20_000  # characters, of one that is audited
-_OWN_OPTIONS = ("stop", "logit_bias", "frequency_penalty", "presence_penalty")  # transformers lacks these
 _NO_CUT_OFF = {"top_k": 0, "top_p": 1, "min_p": 0}
 
 
@@ -80,7 +79,7 @@ class InputProcessor:
         self.schema = schema
         self.top_logprobs = top_logprobs
         self._own_params: dict[str, Any] = {
-            **{name: value for name in _OWN_OPTIONS if (value := options.pop(name, None)) is not None},
+            **{name: value for name in OPENAI_OPTIONS if (value := options.pop(name, None)) is not None},
             "logprobs": 0 if top_logprobs is None else top_logprobs,
             "constraint": constraint_for(adapter, schema, regex, choices),
         }

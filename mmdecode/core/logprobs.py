@@ -1,6 +1,6 @@
 """How likely the model itself found its tokens: before guides, constraints, penalties, temperature and cut-offs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -35,20 +35,13 @@ class Note(NamedTuple):
 
     logprob: Tensor  # []
     top: tuple[Tensor, Tensor] | None  # log-probabilities and tokens, each [alternatives]
-    annotation: Any
+    annotation: Any  # what the request's own `annotate` returned
 
 
-@dataclass(frozen=True)
-class LogprobRecorder:
-    """Stands in for a request's own `annotate`, since every search carries what that returns along with its tokens."""
-
-    alternatives: int
-    annotate: Callable[[Choice], Any] | None
-
-    def __call__(self, choice: Choice) -> Note:
-        logprobs = choice.logits.log_softmax(-1)
-        top = logprobs.topk(min(self.alternatives, len(logprobs))) if self.alternatives else None
-        return Note(logprobs[choice.token].clone(), top, self.annotate(choice) if self.annotate else None)
+def take_note(choice: Choice, alternatives: int, annotation: Any) -> Note:
+    logprobs = choice.logits.log_softmax(-1)
+    top = logprobs.topk(min(alternatives, len(logprobs))) if alternatives else None
+    return Note(logprobs[choice.token].clone(), top, annotation)
 
 
 def read_confidence(notes: Sequence[Note]) -> Confidence:

@@ -7,7 +7,7 @@ from typing import Any
 from mmdecode.core.answer_text import AnswerText
 from mmdecode.core.claims import Claim
 from mmdecode.core.detokenizer import Detokenizer
-from mmdecode.core.logprobs import Confidence, Logprob, LogprobRecorder, read_confidence, read_logprobs
+from mmdecode.core.logprobs import Confidence, Logprob, Note, read_confidence, read_logprobs
 from mmdecode.core.request import RequestId
 from mmdecode.core.results import Stats
 from mmdecode.core.state import RequestState
@@ -43,10 +43,9 @@ class RequestOutput:
     @property
     def notes(self) -> list[Any]:
         """What the request's `annotate` returned for each token that the model wrote."""
-        recorder = self.row.request.annotate
-        if not isinstance(recorder, LogprobRecorder):
-            return self.row.notes
-        return [note and note.annotation for note in self.row.notes] if recorder.annotate else []
+        if self.row.request.annotate is None:
+            return []
+        return [note.annotation if isinstance(note, Note) else note for note in self.row.notes]
 
     @property
     def confidence(self) -> Confidence | None:
@@ -55,7 +54,7 @@ class RequestOutput:
 
     @property
     def unforced_confidence(self) -> Confidence | None:
-        """The same without the tokens that the request's constraint dictated; `None` if it has none, or dictated all."""
+        """The same without the tokens that a constraint dictated. `None` without one, or if it dictated them all."""
         row, constraint = self.row, self.row.request.params.constraint
         if constraint is None or not self._has_logprobs:
             return None
@@ -74,7 +73,7 @@ class RequestOutput:
     def _has_logprobs(self) -> bool:
         """A given answer has none, and nor has one from a search that takes no notes."""
         row = self.row
-        return row.request.params.logprobs is not None and row.error is None and 0 < len(row.notes) == len(row.tokens)
+        return 0 < len(row.notes) == len(row.tokens) and all(isinstance(note, Note) for note in row.notes)
 
     @property
     def probabilities(self) -> dict[str, float] | None:

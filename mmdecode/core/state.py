@@ -12,6 +12,7 @@ from mmdecode.core.claims import Claim
 from mmdecode.core.constraint import Matcher
 from mmdecode.core.context import MethodContext
 from mmdecode.core.encoder_cache import recall
+from mmdecode.core.logprobs import take_note
 from mmdecode.core.noise import derive
 from mmdecode.core.processors import HFProcessors
 from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt
@@ -140,11 +141,17 @@ class RequestState:
             return "stop"
         return "length" if length >= self.request.max_new_tokens else ""
 
+    @property
+    def takes_notes(self) -> bool:
+        """Whether a search must put the `note` of each of its tokens in `notes`."""
+        return self.request.annotate is not None or self.request.params.logprobs is not None
+
     def note(self, choice: Choice) -> Any:
-        """What the request's `annotate` makes of a choice."""
-        assert self.request.annotate is not None
+        """What the request's `annotate` makes of a choice; inside a `Note`, if log-probabilities are wanted too."""
+        annotate, alternatives = self.request.annotate, self.request.params.logprobs
         with self.catching():
-            return self.request.annotate(choice)
+            annotation = None if annotate is None else annotate(choice)
+            return annotation if alternatives is None else take_note(choice, alternatives, annotation)
 
     def keep(self, nodes: Sequence[int]) -> dict[int, int]:
         """Drop all other nodes from the tree and the cache. Returns the new node numbers."""

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from mmdecode.core.answer_text import AnswerText
 from mmdecode.core.base import MethodBase, own_hook
 from mmdecode.core.context import MethodContext
 from mmdecode.core.encoder_cache import EncoderCache
-from mmdecode.core.logprobs import LogprobRecorder
 from mmdecode.core.method import Drafter, Guide
 from mmdecode.core.model import Adapter, Feature
 from mmdecode.core.noise import row_seeds
@@ -20,7 +18,6 @@ from mmdecode.core.params import SamplingParams
 from mmdecode.core.processors import HFProcessors
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request, RequestId
-from mmdecode.core.results import Choice
 from mmdecode.engine.config import EngineConfig
 from mmdecode.engine.methods import MethodGroup, beam_width, identity
 from mmdecode.engine.state import SequenceGroup
@@ -130,7 +127,6 @@ class Intake:
             request,
             params=params,
             methods=_with_choosing(request.methods) if isinstance(params.constraint, Choices) else request.methods,
-            annotate=_with_logprobs(request.annotate, params.logprobs),
             processors=processors,
             made_for=(request.prompt, params),
         )
@@ -140,11 +136,6 @@ def _with_choosing(methods: Sequence[MethodBase]) -> list[MethodBase]:
     """Choices are scored whole, which leaves a drafter nothing to guess."""
     needed = (own for own in methods if isinstance(own, Guide) or not isinstance(own, Drafter))
     return [*(own for own in needed if own is not CHOOSING), CHOOSING]
-
-
-def _with_logprobs(annotate: Callable[[Choice], Any] | None, logprobs: int | None) -> Callable[[Choice], Any] | None:
-    own = annotate.annotate if isinstance(annotate, LogprobRecorder) else annotate  # a request may come again
-    return own if logprobs is None else LogprobRecorder(logprobs, own)
 
 
 def _check_constrained(request: Request, methods: MethodGroup) -> None:

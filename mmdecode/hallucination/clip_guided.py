@@ -149,7 +149,7 @@ class _Search(Script):
                     draft,
                     tokens=text,
                     log_probability=draft.log_probability + gains[at],
-                    notes=(*draft.notes, request.annotate(choice)) if request.annotate else (),
+                    notes=(*draft.notes, row.note(choice)) if row.takes_notes else (),
                     ending=row.ending(token, len(text), *request.rules.stops([(request.place, text)])),
                 )
                 if draft.ending or self.adapter.text([token]).rstrip().endswith((".", "?", "!")):

@@ -148,13 +148,8 @@ class Pool:
         if os.environ.get("RAY_ADDRESS", "local") != "local":
             ray.init(**quiet)
             return
-        stack.enter_context(mock.patch.dict(os.environ, _PRIVATE))
-        stack.enter_context(mock.patch(compat.RAY_CLUSTER_SWITCH, False))
-        # Even with the dashboard and usage statistics off, this server would query cloud providers' metadata hosts.
-        with mock.patch(compat.RAY_API_SERVER):
-            usable = math.ceil(min(torch.get_num_threads(), cpu_quota()))
-            cores = max(self.settings.workers or 1, usable)
-            _start_local(num_cpus=cores, include_dashboard=False, object_store_memory=2**28, **quiet)
+        usable = math.ceil(min(torch.get_num_threads(), cpu_quota()))
+        start_private(stack, num_cpus=max(self.settings.workers or 1, usable), **quiet)
 
     def answer(self, tasks: Iterable[Task]) -> Iterator[Outcome]:
         """Ray restarts a dead actor and repeats its chunk, whose records are then answered one by one."""
@@ -197,6 +192,15 @@ class Pool:
 
     def close(self) -> None:
         self._stack.close()
+
+
+def start_private(stack: ExitStack, **options: Any) -> None:
+    """A local cluster that stays off the network, for as long as `stack` is open."""
+    stack.enter_context(mock.patch.dict(os.environ, _PRIVATE))
+    stack.enter_context(mock.patch(compat.RAY_CLUSTER_SWITCH, False))
+    # Even with the dashboard and usage statistics off, this server would query cloud providers' metadata hosts.
+    with mock.patch(compat.RAY_API_SERVER):
+        _start_local(include_dashboard=False, object_store_memory=2**28, **options)
 
 
 def _start_local(**options: Any) -> None:

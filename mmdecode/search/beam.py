@@ -114,7 +114,7 @@ class BeamSearch(Search):
         slot, token = divmod(index, logits.shape[1])
         parent = self.beams(row).running[slot]
         notes = parent.notes
-        if row.request.annotate:
+        if row.takes_notes:
             notes = (*notes, row.note(Choice(len(parent.tokens), token, logits[slot], guided[slot], processed[slot])))
         return Beam((*parent.tokens, token), score, parent.node, (*parent.origins, slot), notes)
 

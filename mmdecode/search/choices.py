@@ -167,7 +167,7 @@ class _ChoiceSearch(Script):
         self._finish(row, scored)
 
     def _read(self, row: RequestState, scores: Scores, nodes: dict[Tokens, int], scored: _Scored) -> None:
-        request, followers = row.request, _of(row.request).followers
+        followers = _of(row.request).followers
         logits, guided = scores.guided([Pick(row, node) for node in nodes.values()])
         final = processed(row, list(nodes), logits, guided, warp=False)  # the temperature acts on whole choices
         edges = [(at, tokens, token) for at, tokens in enumerate(nodes) for token in followers[tokens]]
@@ -184,7 +184,7 @@ class _ChoiceSearch(Script):
             scored.going_on[tokens] = math.exp(allowed)
             for token, *pair in zip(followers[tokens], own.tolist(), steered.tolist(), strict=True):
                 choice = Choice(len(tokens), token, logits[at], guided[at], final[at])
-                scored.steps[*tokens, token] = _Step(pair[0], pair[1], row.note(choice) if request.annotate else None)
+                scored.steps[*tokens, token] = _Step(pair[0], pair[1], row.note(choice) if row.takes_notes else None)
 
     def _finish(self, row: RequestState, scored: _Scored) -> None:
         request, choices = row.request, _of(row.request)
@@ -208,7 +208,7 @@ class _ChoiceSearch(Script):
 
         row.probabilities = dict(zip(choices.choices, totals("own").softmax(0).tolist(), strict=True))
         row.tokens = list(best)
-        row.notes = [scored.steps[best[: at + 1]].note for at in range(len(best))] if request.annotate else []
+        row.notes = [scored.steps[best[: at + 1]].note for at in range(len(best))] if row.takes_notes else []
         row.stats.finish_reason = "end"
 
 

@@ -70,7 +70,7 @@ def draw(row: RequestState, paths: Sequence[Continuation], vectors: Vectors) -> 
     gains = final.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
     ids, log_probabilities = torch.stack([tokens, gains]).tolist()  # float32 is exact up to 16 million
     for at, (path, token) in enumerate(zip(paths, map(int, ids), strict=True)):
-        if request.annotate:
+        if row.takes_notes:
             path.notes.append(row.note(Choice(len(path.tokens), token, *(own[at] for own in vectors))))
         path.tokens = [*path.tokens, token]
         path.log_probabilities.append(log_probabilities[at])

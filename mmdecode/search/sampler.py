@@ -67,7 +67,7 @@ class _Verification:
         tokens = read_tokens(self._sampler.choose(missing, scores), scores)
         self._tokens.update(zip(missing, tokens, strict=True))
         for index, pick in enumerate(missing):
-            if pick.row.request.annotate:
+            if pick.row.takes_notes:
                 self._vectors[pick] = (logits[index], guided[index], scores[index])
 
     def emit(self, pick: Pick) -> None:
@@ -76,7 +76,7 @@ class _Verification:
             row.fail(no_token(nan=token == NAN))
         if row.error is not None:
             return
-        if row.request.annotate:
+        if row.takes_notes:
             row.notes.append(row.note(Choice(len(row.tokens), token, *self._vectors[pick])))
         row.tokens.append(token)
         self.paths[row] = [*self.paths.get(row, ()), pick.node] if row.tree else []

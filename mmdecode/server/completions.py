@@ -17,6 +17,7 @@ from mmdecode.core.logprobs import Logprob, read_logprobs
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.request import Request
 from mmdecode.core.results import Stats
+from mmdecode.errors import require
 from mmdecode.jobs.tasks import jsonable
 from mmdecode.server.engine_thread import Job
 from mmdecode.server.metrics import openai_reason
@@ -72,6 +73,7 @@ class _Watcher:
         row, tokens = output.row, output.new_tokens
         notes = row.notes[self._seen : self._seen + len(tokens)]
         self._seen += len(tokens)
+        require(len(notes) == len(tokens), "One of these methods records no log-probabilities. Leave logprobs out.")
         return [
             {**_entry(own), "top_logprobs": [*map(_entry, own.top)]}
             for own in read_logprobs(tokens, notes, detokenizer, output.finished)
