@@ -28,7 +28,7 @@ def fields(**properties: Any) -> dict[str, Any]:
 TEXT, SETTING, COUNT = {"type": "string"}, {"enum": ["indoor", "outdoor"]}, {"type": "integer"}
 SCHEMAS = {
     "short values": fields(main_object=TEXT, colour=TEXT, setting=SETTING, people=COUNT),
-    "with a sentence": fields(description={**TEXT, "minLength": 60}, colour=TEXT, setting=SETTING, people=COUNT),
+    "with a sentence": fields(description={**TEXT, "maxLength": 100}, colour=TEXT, setting=SETTING, people=COUNT),
 }
 
 

@@ -19,6 +19,7 @@ from mmdecode.server.engine_thread import EngineThread, Job
 from mmdecode.server.metrics import Metrics
 from mmdecode.server.policy import MethodPolicy
 from mmdecode.server.protocol import Generation
+from mmdecode.utils.openmp import release_team
 
 T = TypeVar("T")
 
@@ -54,7 +55,14 @@ class Backend(ABC):
 
     async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run what would hold up the other clients, or the engine, on a thread of neither."""
-        return await asyncio.get_running_loop().run_in_executor(self._helpers, work, *arguments)
+
+        def run() -> T:
+            try:
+                return work(*arguments)
+            finally:
+                release_team()
+
+        return await asyncio.get_running_loop().run_in_executor(self._helpers, run)
 
     async def submit(self, job: Job[T], holdings: AsyncExitStack) -> None:
         assert self.thread is not None

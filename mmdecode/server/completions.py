@@ -23,6 +23,8 @@ from mmdecode.server.engine_thread import Job
 from mmdecode.server.metrics import openai_reason
 from mmdecode.server.protocol import ChatRequest
 
+# Each piece wakes two threads, which on a CPU stalls the model's own. So after the first few, tokens go in groups.
+_PROMPT_PIECES, _PIECE_SECONDS = 4, 0.05
 _PING_SECONDS = 15.0  # proxies close a connection that is silent for a minute
 # Of an answer's details, those that OpenAI's own fields do not hold.
 _DETAILS = ("confidence", "unforced_confidence", "probabilities", "claims")
@@ -49,6 +51,8 @@ class _Watcher:
         self._streams = body.stream
         self._detokenizer = Detokenizer(inputs.adapter.detokenize) if body.logprobs else None
         self._seen = 0  # tokens
+        self._pieces = 0
+        self._last_piece = 0.0
         self._claims: list[Claim] = []
         self._delta = _Delta(index)
 
@@ -62,12 +66,20 @@ class _Watcher:
             details = {name: value for name, value in answer.details().items() if name in _DETAILS}
             delta.stats = answer.stats
             delta.details = jsonable({"seed": answer.seed, **details, "stats": dict(answer.stats)})
-        elif not self._streams or not delta.text:
+        elif not self._streams or not delta.text or not self._is_due():
             return None
         elif output.claims and output.claims != self._claims:
             delta.claims = self._claims = list(output.claims)
         self._delta = _Delta(delta.index)
         return delta
+
+    def _is_due(self) -> bool:
+        now = time.perf_counter()
+        if self._pieces >= _PROMPT_PIECES and now - self._last_piece < _PIECE_SECONDS:
+            return False
+        self._pieces += 1
+        self._last_piece = now
+        return True
 
     def _logprobs(self, output: RequestOutput, detokenizer: Detokenizer) -> list[dict[str, Any]]:
         row, tokens = output.row, output.new_tokens

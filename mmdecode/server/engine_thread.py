@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from mmdecode.core.outputs import RequestOutput
@@ -18,8 +18,11 @@ from mmdecode.core.request import Request, RequestId
 from mmdecode.engine.engine import Engine
 from mmdecode.server.errors import ApiError, logger, stopping
 from mmdecode.server.metrics import Metrics
+from mmdecode.utils.openmp import release_team
 
 T = TypeVar("T")
+
+_IDLE_SECONDS = 5.0
 
 
 class Job(Generic[T]):
@@ -108,10 +111,16 @@ class EngineThread:
         """Waits while there is no work. False once it is told to end."""
         while not (self._waiting or self._running) or not self._inbox.empty():
             self._report()
-            if (command := self._inbox.get()) is None:
+            if (command := self._next_command()) is None:
                 return False
             command()
         return True
+
+    def _next_command(self) -> Callable[[], None] | None:
+        with suppress(Empty):
+            return self._inbox.get(timeout=_IDLE_SECONDS)
+        release_team()  # a model that answers and draws has a second engine, which this one's team would slow down
+        return self._inbox.get()
 
     def _accept(self, job: Job[Any]) -> None:
         try:

@@ -17,6 +17,7 @@ from mmdecode.server.errors import ApiError, stopping
 from mmdecode.server.metrics import Metrics
 from mmdecode.server.pictures import PictureBackend
 from mmdecode.server.policy import MethodPolicy
+from mmdecode.utils.openmp import release_team
 
 
 class Service:
@@ -39,6 +40,7 @@ class Service:
         except BaseException:
             self.close()
             raise
+        release_team()  # this thread has loaded the model, and will not run it again
 
     @property
     def _backends(self) -> list[Backend]:
