@@ -5,6 +5,8 @@
 
 All servers stay loaded, and only one has work at a time. Build llama-server on the machine that is timed, with
 `cmake -DGGML_NATIVE=ON`, since a prebuilt one may leave out most of the processor's instructions. It needs `gguf`.
+As shipped, it encodes an image of one tile twice, which `prompt tokens` shows. For equal work, have
+`mtmd_image_preprocessor_idefics3::preprocess` return after the overview when the grid has one cell.
 """
 
 import argparse
