@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 REPOSITORY = Path(__file__).parents[1]
 # These files start first, so that the workers finish together.
 SLOW = {"matrix", "processes", "real_model", "opera", "guides", "stress", "training", "devices", "budget"}
-SLOW |= {"engine", "state_machine", "guards", "released_tokens", "sweep", "adapterless"}
+SLOW |= {"engine", "state_machine", "guards", "released_tokens", "sweep", "adapterless", "ray_serve", "lifetime"}
 
 
 def unavailable(reason):

@@ -32,6 +32,7 @@ from mmdecode.search.script import Script
 from mmdecode.search.validity import no_token
 
 MAX_CHOICES, MAX_CHARACTERS = 2_000, 40_000
+MAX_TOKENS, MAX_TOKENS_IN_ALL = 256, 60_000  # of a spelling, and of all spellings
 _NODES = 128  # per pass; each has a row of logits
 
 Tokens = tuple[int, ...]
@@ -64,6 +65,9 @@ class Choices:
         spelt = set(self.spellings.values())
         for choice in self.choices:
             require(choice in spelt, f"This model's tokenizer cannot write the choice {choice!r:.60} as plain text.")
+        lengths = [*map(len, self.spellings)]
+        require(max(lengths) <= MAX_TOKENS, f"A choice may have {MAX_TOKENS} tokens. Letter long ones in the prompt.")
+        require(sum(lengths) <= MAX_TOKENS_IN_ALL, "These choices have too many tokens. Give fewer or shorter ones.")
 
         self.followers: dict[Tokens, list[int]] = {}  # of every beginning of a spelling
         for tokens in self.spellings:

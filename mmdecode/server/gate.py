@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hmac
+import ipaddress
 import json
 from contextlib import AsyncExitStack, suppress
 from urllib.parse import urlsplit
@@ -71,7 +72,7 @@ class Gate:
     async def _serve(self, scope: Scope, receive: Receive, reply: _Reply) -> None:
         headers = Headers(scope=scope)
         if scope["path"].removeprefix(scope.get("root_path", "")) not in _PUBLIC:
-            self._check_caller(headers)
+            self._check_caller(headers, scope)
         if scope["method"] != "POST":
             await self.app(scope, receive, reply)
             return
@@ -81,14 +82,16 @@ class Gate:
                 scope["state"] = {**scope.get("state", {}), "holdings": holdings}
                 await self._until_gone(scope, receive, reply)
 
-    def _check_caller(self, headers: Headers) -> None:
+    def _check_caller(self, headers: Headers, scope: Scope) -> None:
         key = self.config.api_key
         if key is not None:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), key.encode()):
                 raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
-        elif not _names_this_machine(headers.get("host", "")):  # a web page can point a name of its own here
-            raise ApiError(403, "Without an API key, this server answers only as localhost.", code="invalid_host")
+        elif _comes_from_afar(scope) or not _names_this_machine(headers.get("host", "")):
+            raise ApiError(
+                403, "Without an API key, this server answers only its own machine, as localhost.", code="invalid_host"
+            )
 
     def _check_body(self, headers: Headers) -> None:
         # A page from elsewhere can post any other type without asking first.
@@ -143,7 +146,17 @@ class Gate:
             raise stopping()
 
 
+def _comes_from_afar(scope: Scope) -> bool:
+    """Another ASGI server may listen on any address. A local socket or a test client gives none."""
+    try:
+        address = ipaddress.ip_address((scope.get("client") or ("",))[0].removeprefix("::ffff:"))
+    except ValueError:
+        return False
+    return not address.is_loopback
+
+
 def _names_this_machine(host: str) -> bool:
+    """A web page can point a name of its own at this machine."""
     try:
         return is_loopback(urlsplit(f"//{host}").hostname or "")
     except ValueError:

@@ -1,5 +1,6 @@
 """The bodies of requests. A field is used, or is known not to change the answer, or else is refused."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -52,7 +53,9 @@ class Body(BaseModel):
             first = error.errors(include_input=False, include_url=False)[0]
         param = ".".join(map(str, first["loc"])) or None
         if first["type"] == "extra_forbidden":
-            raise ApiError(400, f"{param} is not supported by this server.", param, "unsupported_parameter")
+            values = " or ".join(map(json.dumps, cls.harmless.get(str(param), ())))
+            message = f"{param} is not supported by this server{f', except as {values}' if values else ''}."
+            raise ApiError(400, message, param, "unsupported_parameter")
         raise ApiError(400, f"{param or 'The body'}: {first['msg'].removeprefix('Value error, ')}.", param)
 
 

@@ -9,6 +9,7 @@ from typing import get_type_hints
 
 import openai
 import pytest
+from fastapi.testclient import TestClient
 from hypothesis import given
 from hypothesis import strategies as st
 from openai.types import ErrorObject
@@ -17,6 +18,7 @@ import mmdecode as mm
 from mmdecode.api import specs
 from mmdecode.cli import main
 from mmdecode.core.notation import settings
+from mmdecode.server import create_app
 from mmdecode.server.policy import open_methods
 from mmdecode.server.protocol import ChatRequest
 from tests.support import literate, tiny
@@ -153,6 +155,11 @@ def test_a_web_page_elsewhere_can_neither_post_nor_read(server):
         CHAT, headers={"origin": "http://a.example", "access-control-request-method": "POST"}
     )
     assert "access-control-allow-origin" not in preflight.headers
+
+
+def test_under_another_asgi_server_a_keyless_app_still_serves_only_this_machine():
+    with TestClient(create_app(literate.vlm()), base_url="http://localhost", client=("192.0.2.1", 9)) as client:
+        refusal(client.get("/v1/models"), 403)
 
 
 def test_a_key_guards_all_but_health_and_the_page():

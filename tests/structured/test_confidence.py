@@ -131,6 +131,8 @@ def test_sampled_choices_follow_their_probabilities():
         ({"choices": ["cat", ""]}, "some text"),
         ({"choices": ["cat", "</s>"]}, "plain text"),
         ({"choices": ["cat", "x" * 40]}, "max_new_tokens"),
+        ({"choices": ["cat", "x" * 30_000]}, "256 tokens"),
+        ({"choices": [f"{'猫' * 60}{number}" for number in range(200)]}, "too many tokens"),
         ({"choices": ["cat", "dog"], "methods": "opera"}, "replace the search"),
         ({"top_logprobs": -1}, "from 0 to 100"),
     ],
