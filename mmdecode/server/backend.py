@@ -23,6 +23,8 @@ from mmdecode.utils.openmp import release_team
 
 T = TypeVar("T")
 
+HELPERS = min(4, max(2, (os.cpu_count() or 1) // 2))  # threads that check bodies and prepare images
+
 
 class Backend(ABC):
     def __init__(self, adapter: Adapter | None, config: ServerConfig, policy: MethodPolicy, metrics: Metrics) -> None:
@@ -38,7 +40,7 @@ class Backend(ABC):
             compile=config.compile,
         )
         self.thread = None if adapter is None else EngineThread(partial(Engine, adapter, budgets), metrics)
-        self._helpers = ThreadPoolExecutor(min(4, max(2, (os.cpu_count() or 1) // 2)), "mmdecode-prepare")
+        self._helpers = ThreadPoolExecutor(HELPERS, "mmdecode-prepare")
 
     @abstractmethod
     def check(self, model: str) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 import time
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, replace
+from queue import SimpleQueue
 from typing import Any
 
 from jinja2 import TemplateError
@@ -21,8 +21,10 @@ from mmdecode.core.method import Method
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
 from mmdecode.defaults import DEFAULT_PROMPT
+from mmdecode.errors import UnsupportedError
+from mmdecode.search.grammar import vocabulary_of
 from mmdecode.server import content
-from mmdecode.server.backend import Backend
+from mmdecode.server.backend import HELPERS, Backend
 from mmdecode.server.completions import Completion
 from mmdecode.server.config import ServerConfig
 from mmdecode.server.errors import ApiError
@@ -64,7 +66,9 @@ class ChatBackend(Backend):
         super().__init__(self.adapter, config, policy, metrics)
         assert self.thread is not None
         self._drafter = default_drafter(self.thread.engine, [], 1, config.draft)  # one table learns from all requests
-        self._own = threading.local()
+        self._preparers: SimpleQueue[VisionAdapter] = SimpleQueue()
+        for _ in range(HELPERS):
+            self._preparers.put(self.adapter.for_another_thread())
         # Decoded images are large, so only a batch's worth waits for the engine in that form.
         self._prepared = asyncio.Semaphore(2 * config.batch_size)
 
@@ -75,7 +79,9 @@ class ChatBackend(Backend):
         self.thread.engine.check(inputs.request(Prompt((0,)), 0))
 
     def warm_up(self) -> None:
-        """Build the kernels, and refuse a model that has no chat template."""
+        """Build the kernels, index the vocabulary, and refuse a model that has no chat template."""
+        with suppress(UnsupportedError):  # a request with a schema will be told
+            vocabulary_of(self.adapter.processor.tokenizer)
         assert self.thread is not None
         engine = self.thread.engine  # its thread is asleep until the first request
         plain = InputProcessor(self.adapter, max_new_tokens=2, max_side=_LOW_DETAIL, num_beams=1)
@@ -160,13 +166,13 @@ class ChatBackend(Backend):
         return [replace(request, params=replace(request.params, **changes)) for request in requests]
 
     def _prompt(self, checked: _Checked) -> Prompt:
-        if not hasattr(self._own, "adapter"):
-            self._own.adapter = self.adapter.for_another_thread()
-        adapter: VisionAdapter = self._own.adapter
+        adapter = self._preparers.get()
         try:
             return chat_prompt(adapter, None, checked.messages, checked.inputs.system, checked.inputs.max_side)
         except (ValueError, TemplateError) as error:  # templates and processors refuse odd input with these
             raise ApiError(400, str(error), "messages") from None
+        finally:
+            self._preparers.put(adapter)
 
 
 def _rewrites(method: Method) -> bool:
