@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from mmdecode.core.detokenizer import Detokenizer
+from mmdecode.core.detokenizer import Detokenizer, lead_in
 from mmdecode.core.model import Adapter
 from mmdecode.core.request import Request
-
-_CONTEXT = 4  # tokens of a message that is being continued; without them, some tokenizers drop the space that follows
 
 
 class AnswerText:
@@ -21,7 +19,7 @@ class AnswerText:
         if constraint is not None:
             self._detokenizer = Detokenizer(constraint.text)
         else:
-            self._detokenizer = Detokenizer(adapter.detokenize, prompt.ids[-_CONTEXT:] if prompt.continues else ())
+            self._detokenizer = Detokenizer(adapter.detokenize, lead_in(prompt, adapter.detokenize))
         self._strips_end = constraint is None
         self._strips_start = constraint is None and not prompt.continues
         self._stops = request.params.stop

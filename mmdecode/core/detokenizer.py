@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+from mmdecode.core.prompt import Prompt
+
 _INCOMPLETE = "\ufffd"  # how a character shows until the last of its tokens has come
+_LONGEST_CHARACTER = 4  # bytes
 
 
 class Detokenizer:
@@ -23,5 +26,26 @@ class Detokenizer:
         self._pending += tokens
         if not last and (not piece or piece.endswith(_INCOMPLETE)):
             return ""
+        if piece.endswith(_INCOMPLETE):
+            piece = self._with_broken_end() or piece
         self._context, self._pending = self._pending, []
         return piece
+
+    def _with_broken_end(self) -> str | None:
+        """Llama's tokenizer would let a cut-off character spoil all the byte tokens before it."""
+        before = len(self._decode(self._context))
+        for cut in range(1, min(_LONGEST_CHARACTER, len(self._pending) + 1)):
+            whole = self._decode([*self._context, *self._pending[:-cut]])
+            if not whole.endswith(_INCOMPLETE):
+                return whole[before:] + self._decode(self._pending[-cut:])
+        return None
+
+
+def lead_in(prompt: Prompt, decode: Callable[[Sequence[int]], str]) -> Sequence[int]:
+    """The whole characters that end a message which is being continued. Without them, a space after it may be lost."""
+    ends = (prompt.ids[-length:] for length in range(1, 4 * _LONGEST_CHARACTER)) if prompt.continues else ()
+    return next((tokens for tokens in ends if (text := decode(tokens)) and not is_broken(text)), ())
+
+
+def is_broken(text: str) -> bool:
+    return _INCOMPLETE in text

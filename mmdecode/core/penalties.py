@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmdecode.core.detokenizer import Detokenizer, is_broken, lead_in
+from mmdecode.core.prompt import Prompt
+
 _SPARE_TOKENS = 8  # decoded besides a stop string's own, for those that spell nothing
 
 
@@ -41,19 +44,20 @@ class StopText:
 
     strings: tuple[str, ...]
     decode: Callable[[Sequence[int]], str]
-    prompt_length: int
-    strips: bool  # whether the reader never sees the white space that opens the answer
+    prompt: Prompt
 
     def __call__(self, ids: Tensor, scores: Tensor | None, **_: object) -> Tensor:
-        stopped = [self._stops(tokens) for tokens in ids[:, self.prompt_length :].tolist()]
+        stopped = [self._stops(tokens) for tokens in ids[:, len(self.prompt.ids) :].tolist()]
         return torch.tensor(stopped, device=ids.device)
 
     def _stops(self, tokens: list[int]) -> bool:
         window = max(len(string.encode()) for string in self.strings) + _SPARE_TOKENS
-        if not self._holds_one(self.decode(tokens[-window:])):
-            return False
-        whole = self.decode(tokens)
-        return self._holds_one(whole.lstrip() if self.strips else whole)
+        if len(tokens) > window:  # its end will do, unless that begins inside a character
+            end = self.decode(tokens[-window:])
+            if not self._holds_one(end) and not is_broken(end):
+                return False
+        whole = Detokenizer(self.decode, lead_in(self.prompt, self.decode)).add(tokens, last=True)
+        return self._holds_one(whole if self.prompt.continues else whole.lstrip())
 
     def _holds_one(self, text: str) -> bool:
         return any(string in text for string in self.strings)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from mmdecode.core.constraint import Matcher
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
-from mmdecode.search.schemas import read_schema
+from mmdecode.search.schemas import close_objects, read_schema
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -65,6 +65,9 @@ class Grammar:
     @classmethod
     def of_schema(cls, text: str, vocabulary: LLTokenizer) -> Grammar:
         schema = {**read_schema(text), "x-guidance": _JSON_OPTIONS}
+        if '"oneOf"' in text:  # closing could part branches that overlap, and an answer would then match both
+            cls(_JSON.format(json.dumps(schema)), vocabulary, "schema")
+        close_objects(schema)
         return cls(_JSON.format(json.dumps(schema)), vocabulary, "schema")
 
     @classmethod
@@ -93,6 +96,8 @@ def regex_text(regex: object) -> str:
     text = str(regex)
     require(len(text) <= MAX_REGEX, f"The regex has {len(text):,} characters; at most {MAX_REGEX:,} work.")
     require(not re.search("[\ud800-\udfff]", text), "The regex is not valid Unicode.")
+    is_verbose = re.search(r"\(\?[a-zA-Z]*x", text) and "\n" in text
+    require(not is_verbose, "A verbose regex cannot have line breaks. Write it on one line, without comments.")
     return text
 
 
@@ -100,6 +105,8 @@ def _reason(matcher: LLMatcher) -> str:
     """llguidance's error, without its places in a grammar that the user has never seen."""
     if "NoExtension" in matcher.get_error():
         return "no text that this model can write matches it."
+    if "forced bytes" in matcher.get_error():
+        return "it spells out a special token such as <think>, or a character that this model lacks."
     message = re.split(r"\n +\d+ \||\n<state>", matcher.get_error())[0]
     message = re.sub(
         r"^at \d+\(\d+\): (failed to compile JSON schema: )?|(?<=parse error:)\n(?s:.*)\nerror:", "", message

@@ -49,7 +49,7 @@ def own_rules(params: SamplingParams, prompt: Prompt, adapter: Adapter) -> tuple
         processors.append(LogitBias(send(list(bias), adapter.device), send(list(bias.values()), adapter.device)))
     if params.frequency_penalty or params.presence_penalty:
         processors.append(CountPenalties(params.frequency_penalty, params.presence_penalty, len(prompt.ids)))
-    stop = StopText(params.stop, adapter.detokenize, len(prompt.ids), strips=not prompt.continues)
+    stop = StopText(params.stop, adapter.detokenize, prompt)
     return processors, [stop] if params.stop else []
 
 

@@ -1,6 +1,7 @@
 """JSON schemas as users give them, in the form that is compiled."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ def schema_text(schema: Any) -> str:
 
 
 def read_schema(text: str) -> dict[str, Any]:
-    """The schema, with its objects closed to fields that it does not name."""
+    """The schema, if it is within the limits and can be enforced."""
     require(len(text) <= MAX_CHARACTERS, f"The schema has {len(text):,} characters; at most {MAX_CHARACTERS:,} work.")
     try:
         schema = json.loads(text)
@@ -42,7 +43,9 @@ def read_schema(text: str) -> dict[str, Any]:
         "The schema has no `type` or `properties`, so it would allow any JSON. Write it as "
         '{"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}.',
     )
-    _close_objects(schema)
+    for part in _parts(schema):
+        _check_enforceable(part)
+        _tighten_bounds(part)
     return dict(schema)
 
 
@@ -72,7 +75,35 @@ def _parts(schema: Any) -> Iterator[dict[str, Any]]:
                 yield from _parts(value)
 
 
-def _close_objects(schema: dict[str, Any]) -> None:
+def _check_enforceable(part: dict[str, Any]) -> None:
+    """llguidance would accept these, and let a wrong answer through."""
+    listed = part.get("enum") if isinstance(part.get("enum"), list) else ()
+    for value in (part.get("const"), *(listed or ())):
+        require(not isinstance(value, int) or abs(value) <= 2**53, "A schema's constants must be within 2**53.")
+    least = part.get("minProperties")
+    require(
+        not isinstance(least, int)
+        or least < 2
+        or (part.get("additionalProperties") is False and "patternProperties" not in part),
+        "minProperties above 1 cannot be enforced, since a field could come twice. List the fields as `required`.",
+    )
+
+
+def _tighten_bounds(part: dict[str, Any]) -> None:
+    """In a range narrower than 1, llguidance allows an exclusive bound that is whole. An inclusive one keeps it out."""
+    numbers = {name: value for name, value in part.items() if type(value) in (int, float) and abs(value) < 2**53}
+    low = max(numbers.get("minimum", -math.inf), numbers.get("exclusiveMinimum", -math.inf))
+    high = min(numbers.get("maximum", math.inf), numbers.get("exclusiveMaximum", math.inf))
+    if not 0 < high - low < 1:
+        return
+    places = 3 - math.floor(math.log10(high - low))
+    if numbers.get("exclusiveMinimum") == low == round(low):
+        part["minimum"] = round(low + 10**-places, places)
+    if numbers.get("exclusiveMaximum") == high == round(high):
+        part["maximum"] = round(high - 10**-places, places)
+
+
+def close_objects(schema: dict[str, Any]) -> None:
     """A schema allows any further field unless it says otherwise, and a small model then invents them without end."""
     parts = list(_parts(schema))
     if any(map(_joins_objects, parts)):  # closing one of them would shut out the other's fields

@@ -63,6 +63,9 @@ class ChatBackend(Backend):
         check_draft(config.draft)
         self.adapter = vlm.adapter
         self._check_text = content.TextCheck(self.adapter.processor.tokenizer, self.adapter.context)
+        self._vocabulary = None
+        with suppress(UnsupportedError):  # a request with a schema will be told
+            self._vocabulary = vocabulary_of(self.adapter.processor.tokenizer)
         super().__init__(self.adapter, config, policy, metrics)
         assert self.thread is not None
         self._drafter = default_drafter(self.thread.engine, [], 1, config.draft)  # one table learns from all requests
@@ -79,9 +82,7 @@ class ChatBackend(Backend):
         self.thread.engine.check(inputs.request(Prompt((0,)), 0))
 
     def warm_up(self) -> None:
-        """Build the kernels, index the vocabulary, and refuse a model that has no chat template."""
-        with suppress(UnsupportedError):  # a request with a schema will be told
-            vocabulary_of(self.adapter.processor.tokenizer)
+        """Build the kernels, and refuse a model that has no chat template."""
         assert self.thread is not None
         engine = self.thread.engine  # its thread is asleep until the first request
         plain = InputProcessor(self.adapter, max_new_tokens=2, max_side=_LOW_DETAIL, num_beams=1)
@@ -96,10 +97,17 @@ class ChatBackend(Backend):
         await self._prepared.acquire()
         place.callback(self._prepared.release)
         requests = await self.aside(self._requests, checked)
-        completion = Completion(checked.body, checked.body.model or self.policy.name, checked.inputs, requests)
+        name = checked.body.model or self.policy.name
+        completion = Completion(checked.body, name, checked.inputs, requests, self._spell)
         completion.job.on_end = place.close  # a slow reader must not keep it
         await self.submit(completion.job, holdings)
         return completion
+
+    def _spell(self, token: int) -> list[int] | None:
+        vocabulary = self._vocabulary
+        if vocabulary is None or token >= vocabulary.vocab_size or vocabulary.is_special_token(token):
+            return None
+        return list(vocabulary.decode_bytes([token]))
 
     def _check(self, raw: bytes, arrived: float) -> _Checked:
         body = ChatRequest.read(raw)

@@ -6,15 +6,16 @@ import asyncio
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mmdecode.api.inputs import InputProcessor
 from mmdecode.core.claims import Claim
-from mmdecode.core.detokenizer import Detokenizer
+from mmdecode.core.detokenizer import Detokenizer, lead_in
 from mmdecode.core.logprobs import Logprob, read_logprobs
 from mmdecode.core.outputs import RequestOutput
+from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
 from mmdecode.core.results import Stats
 from mmdecode.errors import require
@@ -29,6 +30,8 @@ _PING_SECONDS = 15.0  # proxies close a connection that is silent for a minute
 # Of an answer's details, those that OpenAI's own fields do not hold.
 _DETAILS = ("confidence", "unforced_confidence", "probabilities", "claims")
 _NEVER = -9999.0  # OpenAI's log-probability for minus infinity, which JSON lacks
+
+Spell = Callable[[int], list[int] | None]  # a token's bytes, which may be only part of a character
 
 
 @dataclass
@@ -46,10 +49,12 @@ class _Delta:
 class _Watcher:
     """Follows one choice on the engine's thread."""
 
-    def __init__(self, index: int, body: ChatRequest, inputs: InputProcessor) -> None:
+    def __init__(self, index: int, body: ChatRequest, inputs: InputProcessor, prompt: Prompt, spell: Spell) -> None:
+        decode = inputs.adapter.detokenize
+        self._spell = spell
         self._inputs = inputs
         self._streams = body.stream
-        self._detokenizer = Detokenizer(inputs.adapter.detokenize) if body.logprobs else None
+        self._detokenizer = Detokenizer(decode, lead_in(prompt, decode)) if body.logprobs else None
         self._seen = 0  # tokens
         self._pieces = 0
         self._last_piece = 0.0
@@ -87,19 +92,20 @@ class _Watcher:
         self._seen += len(tokens)
         require(len(notes) == len(tokens), "One of these methods records no log-probabilities. Leave logprobs out.")
         return [
-            {**_entry(own), "top_logprobs": [*map(_entry, own.top)]}
+            {**self._entry(own), "top_logprobs": [*map(self._entry, own.top)]}
             for own in read_logprobs(tokens, notes, detokenizer, output.finished)
             if own.token not in row.request.end_tokens
         ]
 
-
-def _entry(token: Logprob) -> dict[str, Any]:
-    return {"token": token.text, "logprob": max(token.logprob, _NEVER), "bytes": list(token.text.encode())}
+    def _entry(self, token: Logprob) -> dict[str, Any]:
+        return {"token": token.text, "logprob": max(token.logprob, _NEVER), "bytes": self._spell(token.token)}
 
 
 class Completion:
-    def __init__(self, body: ChatRequest, model: str, inputs: InputProcessor, requests: Sequence[Request]) -> None:
-        watchers = [_Watcher(index, body, inputs) for index in range(len(requests))]
+    def __init__(
+        self, body: ChatRequest, model: str, inputs: InputProcessor, requests: Sequence[Request], spell: Spell
+    ) -> None:
+        watchers = [_Watcher(index, body, inputs, requests[0].prompt, spell) for index in range(len(requests))]
         self.job = Job(requests, lambda output: watchers[output.tag](output))
         self.streams = body.stream
         self._count = len(requests)

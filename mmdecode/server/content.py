@@ -11,7 +11,7 @@ from mmdecode.errors import ImageError
 from mmdecode.server.config import ServerConfig
 from mmdecode.server.errors import ApiError
 from mmdecode.server.protocol import ImagePart, Message, TextPart
-from mmdecode.utils.images import is_data_url, read_data_url
+from mmdecode.utils.images import DAMAGED, is_data_url, read_data_url
 
 # Pillow reads dozens more, one of them by running Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
@@ -73,7 +73,7 @@ def _open(url: str, config: ServerConfig) -> Image.Image:
         raise _too_many_pixels(config) from None
     except ImageError as error:
         raise ApiError(400, str(error), "messages", "invalid_image_url") from None
-    except (OSError, SyntaxError, ValueError, EOFError):
+    except DAMAGED:
         message = f"An image is damaged, or is not one of {', '.join(_FORMATS)}."
         raise ApiError(400, message, "messages", "invalid_image_format") from None
 

@@ -14,7 +14,7 @@ from mmdecode.server.protocol import MAX_BEAMS
 
 _LOADING = frozenset({"path", "model", "scorer", "saliency", "draft"})  # settings that name a file or a hub model
 _MAX_METHODS, _MAX_SPEC, _MAX_ITEMS = 6, 1000, 256
-_MOST = 1000  # for any whole number but these, which multiply a request's work or memory
+_MOST = 1000  # for any number but these, which multiply a request's work or memory
 _OWN_MOST = {
     "beams": MAX_BEAMS,
     "candidates": 8,
@@ -96,8 +96,8 @@ def _bounded(spec: str) -> Method:
     (method,) = specs.resolve_builtin(spec)
     for item in settings(type(method)):
         value, most = getattr(method, item.name), _OWN_MOST.get(item.name, _MOST)
-        if isinstance(value, int):
-            require(value <= most, f"Here, {method.name}'s {item.name} may be at most {most:,}.")
+        if isinstance(value, int | float):
+            require(abs(value) <= most, f"Here, {method.name}'s {item.name} may be at most {most:,}.")
         elif isinstance(value, tuple | list):
             require(len(value) <= _MAX_ITEMS, f"Here, {method.name}'s {item.name} may list {_MAX_ITEMS} values.")
     return method

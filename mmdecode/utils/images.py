@@ -4,6 +4,7 @@ import base64
 import io
 import os
 import re
+import struct
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,6 +17,7 @@ from mmdecode.errors import ImageError
 ImageLike = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | IO[bytes]
 
 MAX_PIXELS = 150_000_000
+DAMAGED = (OSError, SyntaxError, ValueError, EOFError, TypeError, struct.error)  # what Pillow's readers raise
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
@@ -71,7 +73,7 @@ def open_image(image: ImageLike) -> Image.Image:
         raise ImageError(f"{name} is not an image in a known format (JPEG, PNG, WebP, GIF, TIFF, BMP, ...).") from None
     except Image.DecompressionBombError:
         raise _too_large(name) from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except DAMAGED as error:
         raise ImageError(f"{name} is truncated or damaged: {error}") from None
 
 

@@ -135,7 +135,9 @@ def test_logprobs_whole_and_streamed(server):
     for content in (whole, [token for piece in pieces if piece for token in piece.content]):
         assert [token.token for token in content] == [token.text for token in expected]
         assert [token.logprob for token in content] == pytest.approx([token.logprob for token in expected], abs=1e-4)
-        assert all(len(token.top_logprobs) == 3 and bytes(token.bytes).decode() == token.token for token in content)
+        assert all(len(token.top_logprobs) == 3 for token in content)
+    split = create(server, extra={"regex": "猫"}, logprobs=True).choices[0].logprobs.content
+    assert [token.bytes for token in split[-3:]] == [[byte] for byte in "猫".encode()]
 
 
 def test_the_clients_own_parsing_and_stream_helpers_work(server):

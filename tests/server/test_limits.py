@@ -98,6 +98,7 @@ BAD = {
     "hub name": ({"methods": "DraftModel:model=a/b"}, "preset"),
     "default download": ({"methods": "agla"}, "preset"),
     "beams": ({"methods": "opera:beams=9"}, "at most 8"),
+    "overflow": ({"methods": "pai:alpha=1e39"}, "at most"),
     "table": ({"methods": "ngram:capacity=999999999"}, "at most"),
     "many methods": ({"methods": "+".join(["vcd"] * 7)}, "6 methods"),
     "sweep": ({"methods": "vcd:alpha={1,2}"}, "sweep"),

@@ -1,5 +1,6 @@
 """Schemas and regular expressions, against validators and a brute-force decoder."""
 
+import copy
 import json
 import re
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import mmdecode as mm
 from mmdecode.api import specs
 from mmdecode.checking.answering import every_method
 from mmdecode.errors import UnsupportedError
-from mmdecode.search.schemas import read_schema
+from mmdecode.search.schemas import close_objects
 from tests.support import literate, slow, tiny
 from tests.support.drafters import Oracle
 
@@ -187,12 +188,30 @@ def test_constrained_and_free_requests_share_an_engine():
 
 def test_objects_are_closed_only_where_that_shuts_out_no_named_field():
     own = {"type": "object", "properties": {"a": {"type": "object", "properties": {"b": {}}}}}
-    closed = read_schema(json.dumps(own))
+    close_objects(closed := copy.deepcopy(own))
     assert closed["additionalProperties"] is closed["properties"]["a"]["additionalProperties"] is False
     joined = {"allOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]}
     branched = {"properties": {"a": {}}, "anyOf": [{"properties": {"b": {}}}]}
     for schema in (joined, branched, {"properties": {"a": {}}, "required": ["z"]}, {"type": "object"}):
-        assert read_schema(json.dumps(schema)) == schema
+        close_objects(closed := copy.deepcopy(schema))
+        assert closed == schema
+
+
+@pytest.mark.parametrize("bounds", [(0, 0.5), (-0.001, 0), (1, 1.5), (-1.5, -1), (0, 1), (0.05, 0.5)], ids=str)
+def test_an_exclusive_bound_is_never_the_answer(bounds):
+    schema = {"type": "number", "exclusiveMinimum": bounds[0], "exclusiveMaximum": bounds[1]}
+    vlm = literate.vlm()
+    matcher = vlm.request(schema=schema).params.constraint.matcher()
+
+    def is_an_answer(number):
+        tokens = vlm.adapter.tokenize(str(number))
+        return matcher.accepts([], tokens) and matcher.is_whole(tokens)
+
+    assert is_an_answer(sum(bounds) / 2) and not any(map(is_an_answer, (*bounds, "-0")))
+
+
+def flags(*names):
+    return {"type": "object", "properties": {name: {"type": "boolean"} for name in names}, "required": list(names)}
 
 
 def nested(depth):
@@ -205,6 +224,10 @@ def nested(depth):
         ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"schema": {"type": "integer", "minimum": 3, "maximum": 1}}, "Unsatisfiable"),
+        ({"schema": {"oneOf": [flags("a"), flags("a", "b")]}}, "oneOf"),
+        ({"schema": {"const": 10**22}}, "constants"),
+        ({"schema": {"type": "object", "minProperties": 2}}, "minProperties"),
+        ({"regex": re.compile("a # one\n b", re.VERBOSE)}, "line breaks"),
         ({"schema": {"name": "string"}}, "no `type`"),
         ({"schema": "{"}, "not JSON"),
         ({"schema": int}, "pydantic model"),
@@ -222,6 +245,11 @@ def nested(depth):
 def test_what_cannot_work_is_refused_before_any_image_is_read(options, message):
     with pytest.raises(mm.MMDecodeError, match=message):
         ask("missing.png", **options)
+
+
+def test_a_pattern_that_spells_a_special_token_says_so():
+    with pytest.raises(mm.MMDecodeError, match="special token"):
+        ask(regex="a<image>")
 
 
 def test_every_method_that_writes_words_of_its_own_is_known():

@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 import transformers as tf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import mmdecode as mm
 from tests.support import tiny
@@ -22,6 +22,23 @@ def tokenizer():
     backend = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, merges))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
+    return _wrapped(backend, specials)
+
+
+def byte_fallback_tokenizer():
+    """Llama 2's kind: it adds a space before a text, and spells rare characters in byte tokens."""
+    specials = ["<unk>", "<pad>", "<s>", "</s>", "<image>"]
+    merges = [("▁", "i"), ("▁i", "s"), ("c", "a"), ("ca", "t"), ("▁", "cat")]
+    bytes_ = [f"<0x{byte:02X}>" for byte in range(256)]
+    pieces = [*specials, *bytes_, "▁", *map(chr, range(33, 127)), *map("".join, merges)]
+    backend = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    return _wrapped(backend, specials)
+
+
+def _wrapped(backend, specials):
     backend.add_special_tokens(specials)
     names = {"unk_token": "<unk>", "pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     return tf.PreTrainedTokenizerFast(
@@ -32,8 +49,8 @@ def tokenizer():
     )
 
 
-def build(**text):
-    tokens = tokenizer()
+def build(make_tokenizer=tokenizer, **text):
+    tokens = make_tokenizer()
     images = tf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
     processor = tf.LlavaProcessor(images, tokens, 8, "default", tiny.template("<image>"), num_additional_image_tokens=1)
     config = tf.LlavaConfig(

@@ -28,6 +28,9 @@ def command(
     presence_penalty: flags.PresencePenalty = None,
     logit_bias: flags.LogitBias = None,
     stop: flags.Stop = None,
+    schema: flags.Schema = None,
+    regex: flags.Regex = None,
+    choices: flags.Choices = None,
     system: flags.System = None,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
@@ -38,7 +41,7 @@ def command(
 ) -> None:
     """Talk about images in the terminal. Each image is encoded once."""
     opened = [open_image(image) for image in images or ()]
-    options = read_options(None, None, stop, logit_bias)
+    options = read_options(schema, choices, stop, logit_bias)
 
     with heavy_imports():
         from mmdecode.api import load, specs
@@ -61,6 +64,7 @@ def command(
         repetition_penalty=repetition_penalty,
         frequency_penalty=frequency_penalty,
         presence_penalty=presence_penalty,
+        regex=regex,
         system=system,
         compile=compile,
         **options,
