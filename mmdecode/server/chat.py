@@ -31,8 +31,10 @@ from mmdecode.server.errors import ApiError
 from mmdecode.server.metrics import Metrics
 from mmdecode.server.policy import MethodPolicy
 from mmdecode.server.protocol import ChatRequest
+from mmdecode.speculative import NGram
 
 _LOW_DETAIL = 512  # pixels a side
+_CONTEXTS_PER_MB = 64  # of `cache_mb`, for the draft table, which then takes a further 3%
 _CUT_OFFS = ("top_k", "top_p", "min_p")
 _AS_IN_ASK = {
     *_CUT_OFFS,
@@ -68,7 +70,8 @@ class ChatBackend(Backend):
             self._vocabulary = vocabulary_of(self.adapter.processor.tokenizer)
         super().__init__(self.adapter, config, policy, metrics)
         assert self.thread is not None
-        self._drafter = default_drafter(self.thread.engine, [], 1, config.draft)  # one table learns from all requests
+        drafts = default_drafter(self.thread.engine, [], 1, config.draft)
+        self._drafter = [NGram(capacity=_CONTEXTS_PER_MB * config.cache_mb)] if drafts else []  # one for all requests
         self._preparers: SimpleQueue[VisionAdapter] = SimpleQueue()
         for _ in range(HELPERS):
             self._preparers.put(self.adapter.for_another_thread())
