@@ -97,7 +97,8 @@ class ChatBackend(Backend):
         """Returns once nothing is left to refuse."""
         checked = await self.aside(self._check, body, time.perf_counter())
         place = holdings.enter_context(ExitStack())
-        await self._prepared.acquire()
+        with self.metrics.waiting.track_inprogress():
+            await self._prepared.acquire()
         place.callback(self._prepared.release)
         requests = await self.aside(self._requests, checked)
         name = checked.body.model or self.policy.name

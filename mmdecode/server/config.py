@@ -53,6 +53,10 @@ class ServerConfig:
             self.api_key is None or re.fullmatch(r"[!-~]+", self.api_key),
             "The API key must be of ASCII letters, digits and signs, with no space, and cannot be empty.",
         )
+        for name in ("methods", "draft", "max_side", "max_new_tokens"):
+            require(name not in self.options, f"Give {name} to ServerConfig itself, and not among its options.")
+        for name in ("min_new_tokens", "top_logprobs", "explain", "show_kept"):
+            require(name not in self.options, f"{name} cannot be one of a server's defaults.")
         for name in self.presets:
             require(
                 re.fullmatch(r"[\w./-]{1,100}", name), f"A preset's name is letters, digits and ./-_, not {name!r}."

@@ -35,7 +35,6 @@ class Job(Generic[T]):
         self.requests = [replace(request, tag=number) for number, request in enumerate(requests)]
         self.watch = watch
         self.unfinished = len(requests)
-        self.queued = time.perf_counter()
         self.on_end: Callable[[], None] = lambda: None  # called in the handler's loop, even if it has stopped reading
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[T | ApiError | None] = asyncio.Queue()  # `max_new_tokens` bounds it
@@ -140,7 +139,7 @@ class EngineThread:
             if not self._waiting:
                 return
             job, request = self._waiting.popleft()
-            self._metrics.queue_time.observe(time.perf_counter() - job.queued)
+            self._metrics.queue_time.observe(time.perf_counter() - request.created)
             try:
                 self._running[self.engine.add(request)] = job
             except Exception as error:

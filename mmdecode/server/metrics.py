@@ -17,7 +17,7 @@ class Metrics:
         self.running = self._gauge("num_requests_running", "Requests in the batch.")
         self.waiting = self._gauge("num_requests_waiting", "Requests that wait for a place in the batch.")
         self.open = self._gauge("num_requests_open", "HTTP requests that hold a place in the queue or the batch.")
-        self.queue_time = self._histogram("request_queue_time", "From being prepared to joining the batch.")
+        self.queue_time = self._histogram("request_queue_time", "From arriving to joining the batch.")
         self._first_token = self._histogram("time_to_first_token", "From arriving to the first token.")
         self._token = self._histogram("inter_token_latency", "Per later token: the mean of each request.")
         self._latency = self._histogram("e2e_request_latency", "From arriving to the last token.")

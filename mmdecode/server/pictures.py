@@ -18,6 +18,7 @@ from mmdecode.api.drawing import CausalDrawing, Drawing, Picture
 from mmdecode.api.painter import Painter
 from mmdecode.api.vlm import VLM
 from mmdecode.core.outputs import RequestOutput
+from mmdecode.errors import UnsupportedError
 from mmdecode.server.backend import Backend
 from mmdecode.server.config import ServerConfig
 from mmdecode.server.content import TextCheck
@@ -47,6 +48,9 @@ class PictureBackend(Backend):
         self._own_loop = asyncio.Lock()
 
     def check(self, model: str) -> None:
+        given = {name for name, value in self.config.options.items() if value is not None}
+        if not self._also_answers and (strange := given - _AS_IN_DRAW - {"seed"}):
+            raise UnsupportedError(f"{min(strange)} is for answers, and this model only draws. Leave it out.")
         self._drawing_for(ImageRequest.model_validate({"model": model}))
 
     async def generate(self, raw: bytes, holdings: AsyncExitStack) -> dict[str, Any]:

@@ -107,7 +107,8 @@ def test_requests_share_their_passes(brake):
 
 
 def test_a_stream_has_openais_frames(server):
-    chunks = stream(server, n=2, stream_options={"include_usage": True})
+    undrafted = {"methods": "ngram:nodes=1"}  # the shared table may know this answer, and give it in two passes
+    chunks = stream(server, extra=undrafted, n=2, stream_options={"include_usage": True})
     whole = create(server, n=2)
     assert len({chunk.id for chunk in chunks}) == 1 and not chunks[-1].choices
     assert chunks[-1].usage.total_tokens == whole.usage.total_tokens

@@ -124,12 +124,12 @@ def test_requests_that_outlast_the_draining_get_an_error(brake):
 
 def test_sigterm_drains_the_command(tmp_path):
     with command(literate.save(tmp_path), "--preset", "guarded=vcd", "--drain-seconds", "120") as server:
-        chunks = stream(server, methods="guarded", max_tokens=600, ignore_eos=True)
+        chunks = stream(server, methods="guarded", max_tokens=1500, ignore_eos=True)
         next(chunks)
         server.process.send_signal(signal.SIGTERM)
         wait_until(lambda: server.http.get("/health").status_code == 503)
         assert post(server).json()["error"]["code"] == "stopping"
-        assert list(chunks)[-1].choices[0].stats["new_tokens"] == 600
+        assert list(chunks)[-1].choices[0].stats["new_tokens"] == 1500
         assert server.process.wait(60) == 0 and not server.process.stderr.read()
 
 

@@ -18,10 +18,10 @@ import mmdecode as mm
 from mmdecode.api import specs
 from mmdecode.cli import main
 from mmdecode.core.notation import settings
-from mmdecode.server import create_app
+from mmdecode.server import ServerConfig, create_app
 from mmdecode.server.policy import open_methods
 from mmdecode.server.protocol import ChatRequest
-from tests.support import literate, tiny
+from tests.support import generators, literate, tiny
 from tests.support.serving import CHAT, about, data_url, serving, with_url
 
 JSON = {"content-type": "application/json"}
@@ -179,7 +179,7 @@ def test_a_key_guards_all_but_health_and_the_page():
 
 
 def test_a_body_is_counted_while_it_is_read():
-    with serving(literate.vlm(), max_body_mb=1, stall_seconds=0.3) as server:
+    with serving(literate.vlm(), max_body_mb=1, stall_seconds=2) as server:
         refusal(post(server, user="x" * 2**21), 413)
         refusal(server.http.post(CHAT, content=(b" " * 2**16 for _ in range(40)), headers=JSON), 413)
         refusal(post(server, metadata=[[]] * 200_000), 413)
@@ -233,6 +233,13 @@ def test_the_command_refuses_before_it_loads_a_model(flags, message, capsys):
     with pytest.raises(SystemExit) as stopped:
         main(["serve", "--model", "./missing", "--port", "0", *flags])
     assert stopped.value.code == 2 and message in capsys.readouterr().err
+
+
+def test_a_default_that_would_be_ignored_is_refused():
+    with pytest.raises(mm.MMDecodeError, match="ServerConfig itself"):
+        ServerConfig(options={"max_side": 512})
+    with pytest.raises(mm.MMDecodeError, match="only draws"):
+        create_app(generators.llamagen(4), ServerConfig(options={"system": "Be brief."}))
 
 
 def test_a_taken_port_and_a_preset_that_cannot_run_are_refused_at_the_start(server, capsys):
