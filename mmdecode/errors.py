@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 _LONGEST_MESSAGE = 1500  # characters
 _LONGEST_WORD = 400  # room for any usual path
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _DATA_URL = re.compile(r"(data:[\w/+.;=-]{1,60},)[^\s'\"]{40,}")
 
 
@@ -49,6 +50,11 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> MMDecodeError:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise MMDecodeError(message)
+
+
+def require_unicode(text: str, name: str) -> None:
+    """A Python string may hold half of a surrogate pair, which no tokenizer takes."""
+    require(not _SURROGATE.search(text), f"{name} is not valid Unicode.")
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

@@ -91,6 +91,13 @@ class Stream:
                     return output.new_text
         raise StopIteration
 
+    def result(self) -> Answer:
+        """Decode whatever is left, and give the whole answer."""
+        for _ in self:
+            pass
+        assert self.answer is not None
+        return self.answer
+
     def close(self) -> None:
         """Stop decoding and free the cache. Dropping the stream does the same."""
         self._steps.close()

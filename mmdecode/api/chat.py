@@ -47,11 +47,7 @@ class Chat:
 
     def ask(self, image: Images = None, prompt: str = DEFAULT_PROMPT, *, seed: Seed = None, **options: Any) -> Answer:
         """The next turn, with new images or none. Options given here hold for this turn alone."""
-        stream = self.stream(image, prompt, seed=seed, **options)
-        for _ in stream:
-            pass
-        assert stream.answer is not None
-        return stream.answer
+        return self.stream(image, prompt, seed=seed, **options).result()
 
     def stream(
         self, image: Images = None, prompt: str = DEFAULT_PROMPT, *, seed: Seed = None, **options: Any

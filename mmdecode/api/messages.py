@@ -1,19 +1,17 @@
 """A question or a conversation, as users write it, in the one form that adapters take."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from PIL.Image import Image
 
 from mmdecode.defaults import MAX_PROMPT_CHARACTERS
-from mmdecode.errors import MMDecodeError, require
+from mmdecode.errors import MMDecodeError, require, require_unicode
 from mmdecode.utils.images import ImageLike, open_image
 
 Images = ImageLike | Sequence[ImageLike] | None
 Question = str | Sequence[Mapping[str, Any]]
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _FORM = "A prompt is a string, or a list of messages such as {'role': 'user', 'content': 'What is this?'}."
 
 
@@ -29,7 +27,7 @@ def conversation(images: Images, prompt: Question, system: str | None) -> tuple[
     _check_text([part["text"] for message in messages for part in message["content"] if part["type"] == "text"])
     require(any(message["role"] == "user" for message in messages), "The conversation has no user message.")
     if messages[-1]["role"] == "assistant":
-        _check_continued(messages)
+        _prepare_continued(messages)
 
     def parts() -> list[dict[str, Any]]:
         return [part for message in messages for part in message["content"] if part["type"] == "image"]
@@ -42,7 +40,7 @@ def conversation(images: Images, prompt: Question, system: str | None) -> tuple[
     return messages, [open_image(part.pop("image") if "image" in part else loose.pop(0)) for part in parts()]
 
 
-def _check_continued(messages: list[dict[str, Any]]) -> None:
+def _prepare_continued(messages: list[dict[str, Any]]) -> None:
     """A last message of the assistant's is to be continued. An empty one is only the place for the answer."""
     parts = messages[-1]["content"]
     require(all(part["type"] == "text" for part in parts), "A message that is to be continued can hold only text.")
@@ -59,7 +57,7 @@ def _check_text(texts: Sequence[str]) -> None:
         length <= MAX_PROMPT_CHARACTERS,
         f"The prompt has {length:,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}. Shorten it.",
     )
-    require(not any(map(_SURROGATE.search, texts)), "The prompt is not valid Unicode.")
+    require_unicode("".join(texts), "The prompt")
 
 
 def _message(turn: Any) -> dict[str, Any]:

@@ -15,19 +15,12 @@ if TYPE_CHECKING:
 _SHOWN_CHOICES = 10
 
 
-def finish(stream: Stream) -> Answer:
-    for _ in stream:
-        pass
-    assert stream.answer is not None
-    return stream.answer
-
-
 def print_text(stream: Stream) -> Answer:
     printer = ClaimPrinter()
     for piece in stream:
         printer.add(piece, stream.claims)
     print(flush=True)
-    return finish(stream)
+    return stream.result()
 
 
 def print_footer(answer: Answer) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mmdecode.core.detokenizer import Detokenizer, lead_in
+from mmdecode.core.detokenizer import Detokenizer, detokenizer_after
 from mmdecode.core.model import Adapter
 from mmdecode.core.request import Request
 
@@ -19,7 +19,7 @@ class AnswerText:
         if constraint is not None:
             self._detokenizer = Detokenizer(constraint.text)
         else:
-            self._detokenizer = Detokenizer(adapter.detokenize, lead_in(prompt, adapter.detokenize))
+            self._detokenizer = detokenizer_after(prompt, adapter.detokenize)
         self._strips_end = constraint is None
         self._strips_start = constraint is None and not prompt.continues
         self._stops = request.params.stop
@@ -35,7 +35,8 @@ class AnswerText:
             self._strips_start = not text
         found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
         self._has_stopped = bool(found)
-        shown = text[: min(found)] if found else text if last else text[: self._possible_stop(text)]
+        end = len(text) if last else self._possible_stop(text)
+        shown = text[: min(found, default=end)]
         shown = shown.rstrip() if self._strips_end else shown
         self._held = text[len(shown) :]
         return shown

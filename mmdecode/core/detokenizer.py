@@ -41,10 +41,12 @@ class Detokenizer:
         return None
 
 
-def lead_in(prompt: Prompt, decode: Callable[[Sequence[int]], str]) -> Sequence[int]:
-    """The whole characters that end a message which is being continued. Without them, a space after it may be lost."""
+def detokenizer_after(prompt: Prompt, decode: Callable[[Sequence[int]], str]) -> Detokenizer:
+    """For a prompt's answer. It knows the last whole characters of a continued message, or a space may be lost."""
     ends = (prompt.ids[-length:] for length in range(1, 4 * _LONGEST_CHARACTER)) if prompt.continues else ()
-    return next((tokens for tokens in ends if (text := decode(tokens)) and not is_broken(text)), ())
+    return Detokenizer(
+        decode, next((tokens for tokens in ends if (text := decode(tokens)) and not is_broken(text)), ())
+    )
 
 
 def is_broken(text: str) -> bool:

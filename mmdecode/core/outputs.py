@@ -6,7 +6,7 @@ from typing import Any
 
 from mmdecode.core.answer_text import AnswerText
 from mmdecode.core.claims import Claim
-from mmdecode.core.detokenizer import Detokenizer, lead_in
+from mmdecode.core.detokenizer import detokenizer_after
 from mmdecode.core.logprobs import Confidence, Logprob, Note, read_confidence, read_logprobs
 from mmdecode.core.request import RequestId
 from mmdecode.core.results import Stats
@@ -67,9 +67,7 @@ class RequestOutput:
         if not self._has_logprobs:
             return None
         row, decode = self.row, self.row.engine.adapter.detokenize
-        return read_logprobs(
-            row.tokens, row.notes, Detokenizer(decode, lead_in(row.request.prompt, decode)), self.finished
-        )
+        return read_logprobs(row.tokens, row.notes, detokenizer_after(row.request.prompt, decode), self.finished)
 
     @property
     def _has_logprobs(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mmdecode.core.constraint import Constraint
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS
-from mmdecode.errors import require
+from mmdecode.errors import require, require_unicode
 
 MAX_BEAMS = 1024
 MAX_LOGPROBS = 100
@@ -33,7 +33,7 @@ def _stops(given: object) -> tuple[str, ...]:
     for stop in stops:
         valid = isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH
         require(valid, f"Each stop must be a string of 1 to {MAX_STOP_LENGTH:,} characters, not {stop!r:.60}.")
-        require(not any("\ud800" <= letter <= "\udfff" for letter in stop), "A stop string is not valid Unicode.")
+        require_unicode(stop, "A stop string")
     return stops
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mmdecode.core.detokenizer import Detokenizer, is_broken, lead_in
+from mmdecode.core.detokenizer import detokenizer_after, is_broken
 from mmdecode.core.prompt import Prompt
 
 _SPARE_TOKENS = 8  # decoded besides a stop string's own, for those that spell nothing
@@ -56,7 +56,7 @@ class StopText:
             end = self.decode(tokens[-window:])
             if not self._holds_one(end) and not is_broken(end):
                 return False
-        whole = Detokenizer(self.decode, lead_in(self.prompt, self.decode)).add(tokens, last=True)
+        whole = detokenizer_after(self.prompt, self.decode).add(tokens, last=True)
         return self._holds_one(whole if self.prompt.continues else whole.lstrip())
 
     def _holds_one(self, text: str) -> bool:

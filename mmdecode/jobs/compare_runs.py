@@ -19,9 +19,9 @@ from mmdecode.jobs.manifest import Manifest, describe
 from mmdecode.jobs.plan import Inputs, Plan
 from mmdecode.jobs.running import Variant, run_sets
 from mmdecode.jobs.settings import PathLike
-from mmdecode.jobs.tasks import jsonable
 from mmdecode.scoring.entries import Entry
 from mmdecode.scoring.sets import Answers
+from mmdecode.utils.plain import jsonable
 
 Lines = dict[int | None, dict[str, Any]]  # by the question's number
 

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from mmdecode.core.notation import NO_KEY
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.settings import Settings
-from mmdecode.jobs.tasks import common_prompt, jsonable
+from mmdecode.jobs.tasks import common_prompt
 from mmdecode.utils.files import atomic_write
+from mmdecode.utils.plain import jsonable
 from mmdecode.version import __version__
 
 if TYPE_CHECKING:

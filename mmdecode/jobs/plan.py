@@ -15,6 +15,7 @@ from mmdecode.jobs import tasks
 from mmdecode.jobs.settings import PathLike, Settings
 from mmdecode.jobs.tasks import Photos, Task, fingerprint
 from mmdecode.records import Record, read_records
+from mmdecode.utils.plain import jsonable
 from mmdecode.utils.templates import fill
 
 Inputs = PathLike | Iterable[PathLike | Record | Mapping[str, Any]]
@@ -86,7 +87,7 @@ class Plan:
         # Repeats are told apart by counting them, so that neither a seed nor a key depends on a record's place.
         asked = fingerprint(str(settings.fields.get(record, "id")), labels, question)
         identity = fingerprint(asked, self._count(fingerprint(asked, record.source)))
-        fields = tasks.jsonable(record.fields)
+        fields = jsonable(record.fields)
         content = fingerprint(fields, labels)
         key = fingerprint(content, self._count(content))
         head = dict(zip(tasks.output_names(tuple(fields)), fields.values(), strict=True))

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from mmdecode.defaults import DEFAULT_PROMPT
 from mmdecode.errors import MMDecodeError, require
@@ -16,6 +15,7 @@ from mmdecode.jobs.settings import Settings
 from mmdecode.records import Record
 from mmdecode.records.fields import is_blank, is_known, plain
 from mmdecode.records.photos import find_image
+from mmdecode.utils.plain import jsonable as jsonable  # version 0.1 had it here
 from mmdecode.utils.questions import asks_yes_or_no
 
 Photos = tuple[str | bytes, ...]  # paths, or the content of files
@@ -121,17 +121,6 @@ def locate(name: str | bytes, folders: tuple[Path, ...]) -> str | bytes:
         return name
     found = next(filter(None, (find_image(name, folder) for folder in folders)), folders[0] / name)
     return str(found)
-
-
-def jsonable(value: Any) -> Any:
-    """`value` in strict JSON. The content of an image is left out."""
-    if isinstance(value, Mapping):
-        return {str(name): jsonable(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [*map(jsonable, value)]
-    if isinstance(value, bytes) or (isinstance(value, float) and not math.isfinite(value)):
-        return None
-    return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
 @lru_cache(maxsize=256)

@@ -18,9 +18,10 @@ from mmdecode.errors import MMDecodeError, is_out_of_memory, require
 from mmdecode.hallucination.margin import Margin
 from mmdecode.jobs.prompts import Prompts
 from mmdecode.jobs.settings import Settings
-from mmdecode.jobs.tasks import Task, jsonable
+from mmdecode.jobs.tasks import Task
 from mmdecode.speculative import NGram
 from mmdecode.utils.look_ahead import Prepared
+from mmdecode.utils.plain import jsonable
 
 Report = Callable[[int, dict[str, Any]], None]  # takes a task's number and its result
 PreparedTask = Prepared[Task, tuple[Prompt, bytes]]

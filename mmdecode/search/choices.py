@@ -26,7 +26,7 @@ from mmdecode.core.results import Choice
 from mmdecode.core.scores import Pick, Scores
 from mmdecode.core.state import RequestState
 from mmdecode.core.tree import TRUNK
-from mmdecode.errors import UnsupportedError, require
+from mmdecode.errors import UnsupportedError, require, require_unicode
 from mmdecode.search.continuations import processed
 from mmdecode.search.script import Script
 from mmdecode.search.validity import no_token
@@ -43,7 +43,7 @@ def check_choices(choices: Any) -> tuple[str, ...]:
     require(2 <= len(choices) <= MAX_CHOICES, f"choices must list 2 to {MAX_CHOICES:,} answers, not {len(choices):,}.")
     for choice in choices:
         require(isinstance(choice, str) and choice.strip(), f"Each of choices must be some text, not {choice!r:.60}.")
-        require(not any("\ud800" <= letter <= "\udfff" for letter in choice), "A choice is not valid Unicode.")
+        require_unicode(choice, "A choice")
     require(sum(map(len, choices)) <= MAX_CHARACTERS, f"choices may have {MAX_CHARACTERS:,} characters in all.")
     require(len({choice.strip() for choice in choices}) == len(choices), "choices lists an answer twice.")
     return tuple(choices)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmdecode.core.constraint import Matcher
-from mmdecode.errors import MMDecodeError, UnsupportedError, require
+from mmdecode.errors import MMDecodeError, UnsupportedError, require, require_unicode
 from mmdecode.search.schemas import close_objects, read_schema
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def regex_text(regex: object) -> str:
     require(isinstance(regex, str) and regex, f"regex must be a regular expression, not {regex!r:.60}.")
     text = str(regex)
     require(len(text) <= MAX_REGEX, f"The regex has {len(text):,} characters; at most {MAX_REGEX:,} work.")
-    require(not re.search("[\ud800-\udfff]", text), "The regex is not valid Unicode.")
+    require_unicode(text, "The regex")
     is_verbose = re.search(r"\(\?[a-zA-Z]*x", text) and "\n" in text
     require(not is_verbose, "A verbose regex cannot have line breaks. Write it on one line, without comments.")
     return text

@@ -102,7 +102,7 @@ class ChatBackend(Backend):
         place.callback(self._prepared.release)
         requests = await self.aside(self._requests, checked)
         name = checked.body.model or self.policy.name
-        completion = Completion(checked.body, name, checked.inputs, requests, self._spell)
+        completion = Completion(checked.body, name, self.adapter.detokenize, requests, self._spell)
         completion.job.on_end = place.close  # a slow reader must not keep it
         await self.submit(completion.job, holdings)
         return completion
@@ -136,8 +136,6 @@ class ChatBackend(Backend):
         options.pop("seed", None)
         if not options["temperature"]:  # clients send them regardless, and they cannot change a greedy answer
             options = {name: value for name, value in options.items() if name not in _CUT_OFFS}
-        if options.get("top_k") == -1:
-            options["top_k"] = 0
         if any(message.role in ("system", "developer") for message in body.messages):
             options.pop("system", None)
         if (schema := body.response_format.wanted_schema()) is not None:

@@ -7,30 +7,32 @@ import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
-from mmdecode.api.inputs import InputProcessor
+from fastapi.encoders import jsonable_encoder
+
 from mmdecode.core.claims import Claim
-from mmdecode.core.detokenizer import Detokenizer, lead_in
+from mmdecode.core.detokenizer import Detokenizer, detokenizer_after
 from mmdecode.core.logprobs import Logprob, read_logprobs
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
 from mmdecode.core.results import Stats
 from mmdecode.errors import require
-from mmdecode.jobs.tasks import jsonable
 from mmdecode.server.engine_thread import Job
 from mmdecode.server.metrics import openai_reason
 from mmdecode.server.protocol import ChatRequest
+from mmdecode.utils.plain import jsonable
 
 # Each piece wakes two threads, which on a CPU stalls the model's own. So after the first few, tokens go in groups.
 _PROMPT_PIECES, _PIECE_SECONDS = 4, 0.05
 _PING_SECONDS = 15.0  # proxies close a connection that is silent for a minute
-# Of an answer's details, those that OpenAI's own fields do not hold.
+# What an output knows, and OpenAI's own fields do not hold.
 _DETAILS = ("confidence", "unforced_confidence", "probabilities", "claims")
 _NEVER = -9999.0  # OpenAI's log-probability for minus infinity, which JSON lacks
 
+Decode = Callable[[Sequence[int]], str]
 Spell = Callable[[int], list[int] | None]  # a token's bytes, which may be only part of a character
 
 
@@ -49,12 +51,10 @@ class _Delta:
 class _Watcher:
     """Follows one choice on the engine's thread."""
 
-    def __init__(self, index: int, body: ChatRequest, inputs: InputProcessor, prompt: Prompt, spell: Spell) -> None:
-        decode = inputs.adapter.detokenize
+    def __init__(self, index: int, body: ChatRequest, decode: Decode, prompt: Prompt, spell: Spell) -> None:
         self._spell = spell
-        self._inputs = inputs
         self._streams = body.stream
-        self._detokenizer = Detokenizer(decode, lead_in(prompt, decode)) if body.logprobs else None
+        self._detokenizer = detokenizer_after(prompt, decode) if body.logprobs else None
         self._seen = 0  # tokens
         self._pieces = 0
         self._last_piece = 0.0
@@ -67,10 +67,9 @@ class _Watcher:
         if self._detokenizer is not None:
             delta.logprobs += self._logprobs(output, self._detokenizer)
         if output.finished:
-            answer = self._inputs.answer(output)
-            details = {name: value for name, value in answer.details().items() if name in _DETAILS}
-            delta.stats = answer.stats
-            delta.details = jsonable({"seed": answer.seed, **details, "stats": dict(answer.stats)})
+            details = {name: value for name in _DETAILS if (value := getattr(output, name)) is not None}
+            delta.stats = output.stats
+            delta.details = _plain({"seed": output.row.request.seed, **details, "stats": output.stats})
         elif not self._streams or not delta.text or not self._is_due():
             return None
         elif output.claims and output.claims != self._claims:
@@ -103,9 +102,9 @@ class _Watcher:
 
 class Completion:
     def __init__(
-        self, body: ChatRequest, model: str, inputs: InputProcessor, requests: Sequence[Request], spell: Spell
+        self, body: ChatRequest, model: str, decode: Decode, requests: Sequence[Request], spell: Spell
     ) -> None:
-        watchers = [_Watcher(index, body, inputs, requests[0].prompt, spell) for index in range(len(requests))]
+        watchers = [_Watcher(index, body, decode, requests[0].prompt, spell) for index in range(len(requests))]
         self.job = Job(requests, lambda output: watchers[output.tag](output))
         self.streams = body.stream
         self._count = len(requests)
@@ -141,7 +140,7 @@ class Completion:
             if delta is None:
                 break
             if delta.text or delta.logprobs:
-                claims = {} if delta.claims is None else {"claims": jsonable([*map(asdict, delta.claims)])}
+                claims = {} if delta.claims is None else {"claims": _plain(delta.claims)}
                 yield self._chunk(delta.index, {"content": delta.text}, logprobs=self._logprobs(delta), **claims)
             if delta.stats is not None:
                 finished.append(delta)
@@ -170,6 +169,11 @@ class Completion:
             "total_tokens": self._prompt_tokens + written,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+
+
+def _plain(value: Any) -> Any:
+    """Dataclasses as dicts, in strict JSON."""
+    return jsonable(jsonable_encoder(value))
 
 
 def _ending(delta: _Delta) -> dict[str, Any]:

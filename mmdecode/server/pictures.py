@@ -74,8 +74,6 @@ class PictureBackend(Backend):
     def _drawing_for(self, body: ImageRequest) -> Drawing:
         defaults = {name: value for name, value in self.config.options.items() if name in _AS_IN_DRAW}
         options = defaults | body.model_dump(include=_AS_IN_DRAW, exclude_none=True)
-        if options.get("top_k") == -1:
-            options["top_k"] = 0
         takes_default = body.methods is None and not self._also_answers  # or else the default is for its answers
         asked = None if takes_default else tuple(body.methods or ())
         return self._drawing(body.model, asked, tuple(sorted(options.items())))

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from mmdecode.server.errors import ApiError
 
@@ -22,6 +22,10 @@ def _as_parts(content: Any) -> Any:
 
 def _as_image(url: Any) -> Any:
     return {"url": url} if isinstance(url, str) else url
+
+
+def _as_top_k(top_k: int) -> int:
+    return max(0, top_k)  # -1 is vLLM's word for no cut-off
 
 
 class Body(BaseModel):
@@ -125,7 +129,7 @@ class Generation(Body):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1, le=10**6)  # -1 is vLLM's word for no cut-off
+    top_k: Annotated[int, Field(ge=-1, le=10**6), AfterValidator(_as_top_k)] | None = None
     methods: Annotated[list[str] | None, BeforeValidator(_listed), Field(max_length=8)] = None
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt
 from mmdecode.defaults import MAX_PROMPT_CHARACTERS
-from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
+from mmdecode.errors import MMDecodeError, UnsupportedError, require, require_unicode, unknown
 from mmdecode.runner.stack import home
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Generator(ABC):
                 len(prompt) <= MAX_PROMPT_CHARACTERS,
                 f"The prompt has {len(prompt):,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}. Shorten it.",
             )
-            require(not any("\ud800" <= letter <= "\udfff" for letter in prompt), "The prompt is not valid Unicode.")
+            require_unicode(prompt, "The prompt")
             return str(prompt)
         return self._class(prompt)
 

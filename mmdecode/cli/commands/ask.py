@@ -6,14 +6,15 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from mmdecode.cli import flags
-from mmdecode.cli.answers import finish, print_footer, print_text
+from mmdecode.cli.answers import print_footer, print_text
 from mmdecode.cli.imports import heavy_imports
+from mmdecode.cli.loading import load_model
 from mmdecode.cli.options import read_options
 from mmdecode.cli.pictures import check_picture_path, save_picture
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, DEFAULT_PROMPT
 from mmdecode.errors import require
-from mmdecode.jobs.tasks import jsonable
 from mmdecode.utils.images import open_image
+from mmdecode.utils.plain import jsonable
 from mmdecode.utils.templates import fill
 
 
@@ -65,13 +66,11 @@ def command(
     require(top_logprobs is None or as_json, "--top-logprobs needs --json. To read them in a terminal, use --explain.")
 
     with heavy_imports():
-        from mmdecode.api import load, specs
+        from mmdecode.api import specs
 
     methods = specs.resolve(method)
     precisions = {"encoder_precision": encoder_precision, "decoder_precision": decoder_precision}
-    vlm = load(model, makes="text", device=device, dtype=dtype, fast=fast, **precisions)
-    if vlm.fast_options:
-        print(f"Running as: {vlm.approximation}.", file=sys.stderr)
+    vlm = load_model(model, makes="text", device=device, dtype=dtype, fast=fast, **precisions)
     stream = vlm.stream(
         opened,
         question,
@@ -95,7 +94,7 @@ def command(
         show_kept=target is not None,
         **options,
     )
-    answer = finish(stream) if as_json else print_text(stream)
+    answer = stream.result() if as_json else print_text(stream)
     if target and answer.kept:
         save_picture(answer.kept, target)
     if as_json:

@@ -1,4 +1,3 @@
-import sys
 from typing import Annotated
 
 from typer import Argument
@@ -6,6 +5,7 @@ from typer import Argument
 from mmdecode.cli import flags
 from mmdecode.cli.conversation import Conversation
 from mmdecode.cli.imports import heavy_imports
+from mmdecode.cli.loading import load_model
 from mmdecode.cli.options import read_options
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL
 from mmdecode.utils.images import open_image
@@ -44,13 +44,11 @@ def command(
     options = read_options(schema, choices, stop, logit_bias)
 
     with heavy_imports():
-        from mmdecode.api import load, specs
+        from mmdecode.api import specs
 
     methods = specs.resolve(method)
     precisions = {"encoder_precision": encoder_precision, "decoder_precision": decoder_precision}
-    vlm = load(model, makes="text", device=device, dtype=dtype, fast=fast, **precisions)
-    if vlm.fast_options:
-        print(f"Running as: {vlm.approximation}.", file=sys.stderr)
+    vlm = load_model(model, makes="text", device=device, dtype=dtype, fast=fast, **precisions)
     chat = vlm.chat(
         methods=methods,
         draft="auto" if draft is None else draft,

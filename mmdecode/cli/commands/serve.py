@@ -5,6 +5,7 @@ from typer import Option
 
 from mmdecode.cli import flags
 from mmdecode.cli.imports import heavy_imports
+from mmdecode.cli.loading import load_model
 from mmdecode.defaults import DEFAULT_MODEL
 from mmdecode.errors import require
 from mmdecode.server import ServerConfig, check_installed
@@ -81,15 +82,12 @@ def command(
     )
     with bind(host, port, config) as listener:
         with heavy_imports():
-            from mmdecode.api import load
             from mmdecode.server.policy import MethodPolicy
             from mmdecode.server.service import Service
 
         MethodPolicy(name or model, config)  # a misspelt method is refused before the model is loaded
         precisions = {"encoder_precision": encoder_precision, "decoder_precision": decoder_precision}
-        loaded = load(model, device=device, dtype=dtype, fast=fast, **precisions)
-        if getattr(loaded, "fast_options", None):
-            print(f"Running as: {loaded.approximation}.", file=sys.stderr)
+        loaded = load_model(model, device=device, dtype=dtype, fast=fast, **precisions)
         server = Server(Service(loaded, config))
         listener.listen()
         print(printable(f"Serving {config.name} at {address(listener)}"), file=sys.stderr, flush=True)
