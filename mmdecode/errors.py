@@ -1,11 +1,15 @@
-"""The errors that a user's input can cause."""
+"""The errors and warnings that a user's input can cause."""
 
 import difflib
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
+
+Note = Callable[[str], None]  # is told what was left out of an input, and how to include it
 
 _LONGEST_MESSAGE = 1500  # characters
 _LONGEST_WORD = 400  # room for any usual path
+_LONGEST_LIST = 12  # of names to choose from
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DATA_URL = re.compile(r"(data:[\w/+.;=-]{1,60},)[^\s'\"]{40,}")
 
@@ -38,12 +42,23 @@ class UnsupportedError(MMDecodeError):
     """A model, option or combination that mmdecode cannot run."""
 
 
+class InputWarning(UserWarning):
+    """A part of an input was left out, or was read in a way that may not be the one that was meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(shorten(message), InputWarning, stacklevel=2)
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> MMDecodeError:
-    """The error for a misspelt name, with the nearest valid one."""
-    names = sorted(known)
-    nearest = difflib.get_close_matches(name[:_LONGEST_WORD].lower(), names, n=1)
-    if nearest:
-        return MMDecodeError(f"Unknown {kind} {name!r}. Did you mean {nearest[0]!r}?")
+    """The error for a misspelt name, with the nearest valid ones."""
+    names, wanted = sorted(known), name[:_LONGEST_WORD].lower()
+    if nearest := difflib.get_close_matches(wanted, names):
+        others = f" Also near: {', '.join(nearest[1:])}." if nearest[1:] else ""
+        return MMDecodeError(f"Unknown {kind} {name!r}. Did you mean {nearest[0]!r}?{others}")
+    if len(names) > _LONGEST_LIST:
+        nearest = difflib.get_close_matches(wanted, names, cutoff=0)
+        return MMDecodeError(f"Unknown {kind} {name!r}. The nearest are: {', '.join(nearest)}.")
     return MMDecodeError(f"Unknown {kind} {name!r}. Choose from: {', '.join(names) or 'none'}.")
 
 

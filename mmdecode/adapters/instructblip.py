@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mmdecode.adapters.chat_template import plain_text
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.square import SquareAdapter
-from mmdecode.adapters.vision import plain_text
 from mmdecode.core.encoder_cache import EncoderCache, recall
 from mmdecode.core.prompt import Prompt, Visual, cache_key
 from mmdecode.errors import UnsupportedError, require

@@ -18,6 +18,8 @@ from torchvision.transforms.functional import to_pil_image, to_tensor
 from transformers import AutoProcessor, DynamicCache, StopStringCriteria
 
 from mmdecode import compat
+from mmdecode.adapters import chat_template
+from mmdecode.adapters.chat_template import Messages
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.inspection import Inspectable
 from mmdecode.core.encoder_cache import EncoderCache, recall
@@ -32,30 +34,12 @@ from mmdecode.runner.stack import Stack, float_dtype, home
 _MAX_ASPECT = 200  # past this, processors refuse an image or blow it up to gigabytes
 _LONGEST_STRETCHED = 20_000  # pixels
 
-Messages = Sequence[Mapping[str, Any]]
-
-_LABELS = {"system": "", "user": "Question: ", "assistant": "Answer: "}
-
 
 def unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
     ids = ids.cpu()
     rows = [row.tolist() for row in (ids if mask is None else map(torch.masked_select, ids, mask.cpu().bool()))]
     require(all(rows), "A prompt is empty.")
     return rows
-
-
-def continues(messages: Messages) -> bool:
-    """Whether the answer goes on from the last message, and is not a new one."""
-    return bool(messages) and messages[-1]["role"] == "assistant"
-
-
-def plain_text(messages: Messages) -> str:
-    """For a model with no chat template. One question goes in as it is; more turns take BLIP-2's form."""
-    texts = [" ".join(part["text"] for part in turn["content"] if part["type"] == "text") for turn in messages]
-    if all(turn["role"] != "assistant" for turn in messages):
-        return " ".join(texts)
-    turns = (_LABELS.get(turn["role"], "") + text for turn, text in zip(messages, texts, strict=True))
-    return " ".join(turns if continues(messages) else [*turns, "Answer:"])
 
 
 class VisionAdapter(Inspectable):
@@ -157,13 +141,7 @@ class VisionAdapter(Inspectable):
         return image if size == image.size else image.resize(size, Image.Resampling.BICUBIC), {}
 
     def render(self, messages: Messages) -> str:
-        if not getattr(self.processor, "chat_template", None):
-            raise UnsupportedError(
-                "This processor has no chat template. Set `processor.chat_template`, or prepare the inputs "
-                "yourself and call mm.generate."
-            )
-        ending = "continue_final_message" if continues(messages) else "add_generation_prompt"
-        return str(self.processor.apply_chat_template(list(messages), tokenize=False, **{ending: True}))
+        return chat_template.render(self.processor, messages)
 
     def processor_inputs(self, texts: list[str], images: Sequence[Sequence[Image.Image]]) -> dict[str, Any]:
         """Each prompt's text and images, as the processor takes them."""

@@ -32,11 +32,12 @@ class Answer:
     logprobs: list[Logprob] | None = None  # with `top_logprobs`: one per token that the model wrote
     probabilities: dict[str, float] | None = None  # with `choices`: of each, adding up to 1
     schema: Any = field(default=None, repr=False)  # as it was given
+    trimmed: str | None = None  # with `whole_sentences`: the text that was taken off its end
 
     @property
     def truncated(self) -> bool:
-        """Whether it ran out of tokens. It then may not match its schema or regex."""
-        return self.stats.finish_reason == "length"
+        """Whether it breaks off for lack of tokens. It then may not match its schema or regex."""
+        return self.stats.finish_reason == "length" and self.trimmed is None
 
     @cached_property
     def parsed(self) -> Any:
@@ -49,6 +50,8 @@ class Answer:
     def details(self) -> dict[str, Any]:
         """What is known of the answer besides its text and cost, as plain data. What does not apply is left out."""
         details: dict[str, Any] = {"truncated": True} if self.truncated else {}
+        if self.trimmed or (self.trimmed is not None and self.stats.finish_reason == "length"):
+            details["trimmed"] = self.trimmed
         if self.schema is not None:
             details["parsed"] = json.loads(self.text) if self.stats.finish_reason == "end" else None
         if self.probabilities is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -64,8 +64,19 @@ class Call(InputProcessor):
         )
         self.engine = Engine(adapter, config, memory=memory)
         self.own_methods = list(self.methods)
+        self._given, self._draft = options, draft
         self.methods += default_drafter(self.engine, self.methods, self.pattern.params.num_beams, draft)
         self.engine.check(replace(self.pattern, methods=self.methods))
+
+    def varied(self, options: Mapping[str, Any]) -> InputProcessor:
+        """For requests on the same engine, with `options` over the call's own."""
+        if not options:
+            return self
+        merged = {**self._given, "methods": self.own_methods, **options}
+        inputs = InputProcessor(self.adapter, merged.pop("methods"), **merged)
+        inputs.methods += default_drafter(self.engine, inputs.methods, inputs.pattern.params.num_beams, self._draft)
+        self.engine.check(replace(inputs.pattern, methods=inputs.methods))
+        return inputs
 
     def run(self, requests: Iterable[Request]) -> Iterator[RequestOutput]:
         return self.engine.run(requests)

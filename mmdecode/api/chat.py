@@ -11,7 +11,6 @@ from typing import Any
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.answer import Answer, Stream
 from mmdecode.api.call import Call
-from mmdecode.api.drafting import default_drafter
 from mmdecode.api.inputs import InputProcessor
 from mmdecode.api.messages import Images, conversation
 from mmdecode.api.splicing import PromptSplicer
@@ -39,8 +38,6 @@ class Chat:
         self._call = Call(adapter, True, _CONFIG, **options)
         self.seed = row_seeds(seed, 1)[0]
         self.messages: list[dict[str, Any]] = []  # so far, in the form that `VLM.ask` takes
-        self._options = {name: value for name, value in options.items() if name not in _ENGINE_OPTIONS}
-        self._draft = options.get("draft", False)
         self._turn: weakref.ref[Stream] | None = None
         assert self._call.engine.memory is not None
         self._splicer = PromptSplicer(adapter, self._call.engine.memory)
@@ -74,16 +71,9 @@ class Chat:
         return stream
 
     def _inputs(self, options: Mapping[str, Any]) -> InputProcessor:
-        if not options:
-            return self._call
         for name in _ENGINE_OPTIONS:
             require(name not in options, f"{name} holds for a whole conversation. Give it to vlm.chat.")
-        merged = {**self._options, "methods": self._call.own_methods, **options}
-        inputs = InputProcessor(self._call.adapter, merged.pop("methods"), **merged)
-        inputs.methods += default_drafter(
-            self._call.engine, inputs.methods, inputs.pattern.params.num_beams, self._draft
-        )
-        return inputs
+        return self._call.varied(options)
 
     def _question(self, image: Images, prompt: str) -> dict[str, Any]:
         """The images are copied, so that the caller may go on to change or close their own."""

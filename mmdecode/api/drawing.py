@@ -9,7 +9,7 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -35,7 +35,7 @@ from mmdecode.engine.engine import Engine
 from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
 from mmdecode.image_ar.guidance import CFG, Framing
 from mmdecode.image_ar.masked import Canvas, Filler, Sampler, Sampling, plan
-from mmdecode.utils.pictures import save_png
+from mmdecode.utils.pictures import png_bytes, save_png
 
 Progress = Callable[[int], object]  # called with the number of tokens that a pass settled
 
@@ -45,7 +45,7 @@ class Picture:
     """What a generator drew, what that cost, and all that is needed to draw it again."""
 
     image: Image.Image
-    tokens: list[Any]  # in raster order, markers included; a continuous token is a list of floats
+    tokens: list[Any] = field(repr=False)  # in raster order, markers included; a continuous token is a list of floats
     stats: Stats
     seed: int
     prompt: Condition
@@ -59,6 +59,10 @@ class Picture:
         """The prompt, the seed and the settings together."""
         return {"prompt": self.prompt, "seed": self.seed, **self.settings}
 
+    def _repr_png_(self) -> bytes:
+        """How a notebook shows it."""
+        return png_bytes(self.image, self.record())
+
 
 def _whole(value: Any, name: str, least: int, most: float = math.inf) -> int:
     bounds = f"{least} or more" if most == math.inf else f"from {least} to {most}"
@@ -66,7 +70,7 @@ def _whole(value: Any, name: str, least: int, most: float = math.inf) -> int:
     return int(value)
 
 
-def _size(size: Any) -> Size:
+def read_size(size: Any) -> Size:
     sides = re.fullmatch(r"(\d{1,9})(?:\s*[x*,]\s*(\d{1,9}))?", size.strip().lower()) if isinstance(size, str) else None
     pair = (int(sides[1]), int(sides[2] or sides[1])) if sides else (size, size) if isinstance(size, int) else size
     require(
@@ -105,7 +109,7 @@ class Drawing(ABC):
         self.guidance = (guides[0] if guides else CFG(guidance, negative_prompt)).settled(generator)
         self.methods = [method for method in given if not isinstance(method, CFG)]
         self.temperature, self.batch_size = float(temperature), _whole(batch_size, "batch_size", 1)
-        self.size, self.compile = generator.size if size is None else _size(size), compile
+        self.size, self.compile = generator.size if size is None else read_size(size), compile
         generator.check_size(self.size)
         self.settings: dict[str, Any] = {
             "model": generator.source,

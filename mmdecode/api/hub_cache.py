@@ -26,7 +26,7 @@ _CHOICES = ("revision", "local_files_only", "force_download", "subfolder", "vari
 
 def cache_first(name: str, options: Mapping[str, Any], load: Callable[[Mapping[str, Any]], T]) -> T:
     """`load(options)`, which are those of `from_pretrained`, kept from the hub if the cache is known to suffice."""
-    if _is_complete(name, options):
+    if is_complete(name, options):
         with suppress(OSError):  # it may need another repository's files too, as a LoRA does
             return load({**options, "local_files_only": True})
     loaded = load(options)
@@ -45,7 +45,7 @@ def snapshot(name: str, revision: str | None = None, cache_dir: str | Path | Non
     return Path(config).parent if isinstance(config, str) else None
 
 
-def _is_complete(name: str, options: Mapping[str, Any]) -> bool:
+def is_complete(name: str, options: Mapping[str, Any]) -> bool:
     folder = _default_snapshot(name, options)
     if folder is None:
         return False

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from mmdecode.adapters.vision import VisionAdapter, continues
+from mmdecode.adapters.chat_template import continues
+from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.answer import Answer
 from mmdecode.api.constraints import constraint_for
 from mmdecode.api.explain import TokenRecorder, explain
@@ -18,6 +19,7 @@ from mmdecode.api.foreign import own_copies
 from mmdecode.api.messages import Images, Question, conversation
 from mmdecode.api.setup import OPENAI_OPTIONS, HFGenerationSetup
 from mmdecode.api.specs import Methods, resolve
+from mmdecode.core.claims import Claim
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
@@ -27,9 +29,11 @@ from mmdecode.engine.methods import check_methods
 from mmdecode.engine.tasks import check_length
 from mmdecode.errors import UnsupportedError, require
 from mmdecode.search.processors import own_rules
+from mmdecode.verification.whole_sentences import WholeSentences
 
 MAX_CAPTION = 20_000  # characters, of one that is audited
-_NO_CUT_OFF = {"top_k": 0, "top_p": 1, "min_p": 0}
+_WHOLE_SENTENCES = WholeSentences()
+CUT_OFFS = {"top_k": 0, "top_p": 1, "min_p": 0}  # with the value at which each cuts nothing
 
 
 def check_max_side(max_side: object) -> None:
@@ -64,9 +68,11 @@ class InputProcessor:
         regex: str | re.Pattern[str] | None = None,
         choices: Sequence[str] | None = None,
         top_logprobs: int | None = None,
+        whole_sentences: bool | None = False,
         **options: Any,
     ) -> None:
         check_max_side(max_side)
+        require(whole_sentences in (True, False, None), "whole_sentences must be True or False.")
         if show_kept and not adapter.embeds_prompts:
             raise UnsupportedError("show_kept needs an adapter that knows each token's place, and this model has none.")
         self.adapter = adapter
@@ -82,6 +88,7 @@ class InputProcessor:
             **{name: value for name in OPENAI_OPTIONS if (value := options.pop(name, None)) is not None},
             "logprobs": 0 if top_logprobs is None else top_logprobs,
             "constraint": constraint_for(adapter, schema, regex, choices),
+            "trimmer": _WHOLE_SENTENCES if whole_sentences else None,
         }
         self.options = _generation_options(options)
         self.pattern = self._build(Prompt((0,)))  # a request with all but its prompt and seed
@@ -123,19 +130,21 @@ class InputProcessor:
         if self.explain and row.request.answer is None:
             explanation = explain(output, self.adapter.text)
             row.stats.counts["overridden"] = sum(token.overridden for token in explanation)
+        text, trimmed = output.text, output.trimmed
         return Answer(
-            output.text,
+            text,
             output.tokens,
             row.stats,
             row.request.seed,
             explanation,
             kept=draw_kept(row) if self.show_kept else None,
-            claims=output.claims,
+            claims=_within(output.claims, text) if trimmed else output.claims,
             confidence=output.confidence,
             unforced_confidence=output.unforced_confidence,
             logprobs=None if self.top_logprobs is None else output.logprobs,
             probabilities=output.probabilities,
             schema=self.schema,
+            trimmed=trimmed,
         )
 
     def _build(self, prompt: Prompt) -> Request:
@@ -149,6 +158,10 @@ class InputProcessor:
         )
 
 
+def _within(claims: list[Claim] | None, text: str) -> list[Claim] | None:
+    return claims and [claim for claim in claims if claim.end <= len(text) or claim.start == claim.end]
+
+
 def _generation_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Greedy unless a temperature is given, and then with no cut-off that the caller did not ask for."""
     options = {name: value for name, value in given.items() if value is not None}
@@ -160,7 +173,7 @@ def _generation_options(given: Mapping[str, Any]) -> dict[str, Any]:
     if options["do_sample"]:
         options = {"temperature": float(temperature), "top_k": 0, "top_p": 1.0, **options}
     else:
-        for name, neutral in _NO_CUT_OFF.items():
+        for name, neutral in CUT_OFFS.items():
             is_neutral = options.pop(name, neutral) == neutral
             require(is_neutral, f"{name} only affects sampling. Give a temperature above 0, or leave it out.")
     if "repetition_penalty" in options:

@@ -17,7 +17,7 @@ from transformers import (
     AutoProcessor,
 )
 
-from mmdecode.adapters import refusal, unsupported, unwrap
+from mmdecode.adapters import adapt, refusal, unsupported, unwrap
 from mmdecode.adapters.generators.base import Generator
 from mmdecode.adapters.generators.checkpoints import locate, require_keys
 from mmdecode.adapters.generators.families import PRETRAINED, from_checkpoint, pretrained
@@ -162,6 +162,28 @@ def load(
     except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise MMDecodeError(f"Cannot load the model {name!r}: {error}") from error
     return wrap(model, processor, **asdict(quick))
+
+
+def without_weights(name: Name, revision: str | None = None) -> VisionAdapter:
+    """A model's adapter that can make prompts and nothing else. Only its config and its processor are read."""
+    name = os.path.expanduser(name)
+
+    def build(options: Mapping[str, Any]) -> VisionAdapter:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False, **options)
+        models, model_class = _loader(config)
+        _check_use(config.model_type, refusal(model_class, config), config.model_type in PRETRAINED, "text")
+        processor = AutoProcessor.from_pretrained(name, trust_remote_code=False, **options)
+        with torch.device("meta"):
+            model = models.from_config(config)
+        return adapt(model, processor)
+
+    hub = {} if revision is None else {"revision": revision}
+    try:
+        return build({**hub, "local_files_only": True} if hub_cache.is_complete(name, hub) else hub)
+    except MMDecodeError:
+        raise
+    except (OSError, ValueError, TypeError) as error:
+        raise MMDecodeError(f"Cannot load the model {name!r}: {error}") from error
 
 
 def wrap(

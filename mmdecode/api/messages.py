@@ -75,7 +75,8 @@ def _part(part: Any) -> dict[str, Any]:
         return {"type": "text", "text": text}
     if kind == "image":
         key = next((key for key in ("image", "path", "url") if key in part), None)
-        return {"type": "image"} if key is None else {"type": "image", "image": part[key]}
+        bare = {"type": "image", "in_place": True} if part.get("in_place") else {"type": "image"}
+        return bare if key is None else {**bare, "image": part[key]}
     if kind == "image_url":
         url = part.get("image_url")
         url = url.get("url") if isinstance(url, Mapping) else url

@@ -1,7 +1,8 @@
 """Drawing pictures with an image generator."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -47,13 +48,30 @@ class Painter:
         count: int = 1,
         seed: Seed = None,
         progress: bool = False,
+        each: Sequence[Mapping[str, Any]] | None = None,
         **options: Any,
     ) -> Iterator[tuple[int, Picture]]:
-        """`draw_many`, giving each picture with its index as soon as it is finished."""
+        """`draw_many`, giving each picture with its index as soon as it is finished.
+
+        `each` has options for each prompt, over the common ones. Prompts with equal options are drawn together.
+        """
         require(isinstance(count, int) and count > 0, "count must be a whole number, 1 or more.")
         listed = prompts if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
         conditions = [condition for prompt in listed for condition in [self.generator.condition(prompt)] * count]
-        seeds, drawing = row_seeds(seed, len(conditions)), Drawing.of(self.generator, options)
+        require(each is None or len(each) * count == len(conditions), "each needs one set of options for each prompt.")
+        seeds = row_seeds(seed, len(conditions))
+        groups: dict[str, list[int]] = {}
+        for index in range(len(conditions)):
+            groups.setdefault(repr(each and each[index // count]), []).append(index)
+
         pause = 0.1 if sys.stderr.isatty() else 5.0  # a log gets a line now and then
-        with tqdm(total=drawing.length * len(seeds), unit="token", disable=not progress, mininterval=pause) as bar:
-            yield from drawing.run(conditions, seeds, bar.update)
+        with ExitStack() as stack:
+            bar, left = None, len(conditions)
+            for indices in groups.values() or [[]]:
+                drawing = Drawing.of(self.generator, {**options, **(each[indices[0] // count] if each else {})})
+                if bar is None:
+                    shown = tqdm(total=drawing.length * left, unit="token", disable=not progress, mininterval=pause)
+                    bar = stack.enter_context(shown)
+                bar.total, left = bar.n + drawing.length * left, left - len(indices)  # the rest may have another size
+                pictures = drawing.run([conditions[at] for at in indices], [seeds[at] for at in indices], bar.update)
+                yield from ((indices[at], picture) for at, picture in pictures)

@@ -36,7 +36,7 @@ _ARGUMENTS = (
     "tokenizer",
 )
 OPENAI_OPTIONS = ("stop", "logit_bias", "frequency_penalty", "presence_penalty")  # transformers lacks these
-ASK_OPTIONS = (*OPENAI_OPTIONS, "schema", "regex", "choices", "top_logprobs")
+ASK_OPTIONS = (*OPENAI_OPTIONS, "schema", "regex", "choices", "top_logprobs", "whole_sentences")
 _MAX_SEQUENCES = 16_384
 _DRAFTER = "use a drafter such as mm.NGram()"
 _OWN_CACHE = "mmdecode keeps a cache of its own"
@@ -71,7 +71,7 @@ def _checked(given: Mapping[str, Any], adapter: VisionAdapter) -> dict[str, Any]
     options = {name: value for name, value in given.items() if name in _option_names() or name not in REFUSED}
     if strange := sorted(options.keys() - _option_names()):
         require(strange[0] not in ASK_OPTIONS, f"{strange[0]} is an option of vlm.ask, and not of generate.")
-        known = {*_option_names(), *adapter.input_names, *ASK_OPTIONS, "methods", "seed", "max_side"}
+        known = {*_option_names(), *adapter.input_names, *ASK_OPTIONS, "methods", "seed", "max_side", "system", "draft"}
         raise unknown("option", strange[0], known)
     for name in ("max_new_tokens", "num_beams"):
         value = options.get(name)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from mmdecode.adapters.vision import Messages, VisionAdapter
+from mmdecode.adapters.chat_template import Messages, continues
+from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.prompt import Prompt
 from mmdecode.engine.tasks import check_length
@@ -28,7 +29,7 @@ class PromptSplicer:
         if adapter.image_token not in short:
             return make()
         cut = len(short) - short[::-1].index(adapter.image_token)
-        key, tail = ("prompt", images, short[:cut]), short[cut:]
+        key, tail = ("prompt", images, short[:cut], continues(messages)), short[cut:]
         head: Prompt | None = self.memory.get(key)
         if head is not None:
             prompt = replace(head, ids=head.ids + tail)

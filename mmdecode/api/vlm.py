@@ -23,7 +23,8 @@ from mmdecode.core.noise import Seed, row_seeds
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
 from mmdecode.defaults import DEFAULT_PROMPT, DETAILED_PROMPT, MARK
-from mmdecode.errors import require
+from mmdecode.errors import MMDecodeError, require
+from mmdecode.utils.look_ahead import Prepared
 from mmdecode.verification import Verify
 
 
@@ -39,6 +40,7 @@ class VLM:
     - `show_kept`: fill in `Answer.kept`, a picture of the patches that a dropper kept.
     - `schema`, `regex`, `choices`: the form that the answer must have. See `Answer.parsed` and `probabilities`.
     - `top_logprobs`: fill in `Answer.logprobs`, with this many alternatives for each token.
+    - `whole_sentences`: end on a whole sentence within `max_new_tokens`, and stop at a loop. See `Answer.trimmed`.
     - `temperature`: 0, the default, is greedy.
     - `stop`, `logit_bias`, `frequency_penalty`, `presence_penalty`: as in OpenAI's API.
     - `draft`: add `NGram` unless there is a drafter or beam search. "auto" does so in float32 only.
@@ -162,11 +164,18 @@ class VLM:
         seeds = row_seeds(seed, len(pairs))
         with call.preparing(lambda pair: call.prompt(*pair), pairs) as prepared:
             requests = (
-                call.request(entry.result(), seeds[index], created=entry.start_time(), tag=index)
+                call.request(_prompt_at(index, entry), seeds[index], created=entry.start_time(), tag=index)
                 for index, entry in enumerate(prepared)
             )
             answers = {output.tag: call.answer(output) for output in call.run(requests)}
         return [answers[index] for index in range(len(pairs))]
+
+
+def _prompt_at(index: int, entry: Prepared[Any, Prompt]) -> Prompt:
+    try:
+        return entry.result()
+    except MMDecodeError as error:
+        raise type(error)(f"The item at index {index}: {error}") from None
 
 
 def _pairs(images: Any, prompts: str | Sequence[Question] | None) -> list[tuple[Images, Question]]:

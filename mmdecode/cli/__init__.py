@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from mmdecode.cli import commands
+from mmdecode.cli.notes import printing_notes
 from mmdecode.errors import MMDecodeError, shorten
 from mmdecode.utils.terminal import printable
 from mmdecode.version import __version__
@@ -52,7 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     words = sys.argv[1:] if arguments is None else arguments
     try:
-        application(words[0] if words else None)(arguments, prog_name="mmdecode")
+        with printing_notes():
+            application(words[0] if words else None)(arguments, prog_name="mmdecode")
     except (MMDecodeError, OSError) as error:
         print(f"Error: {printable(shorten(str(error)))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, MMDecodeError) else 1)

@@ -37,7 +37,7 @@ def print_footer(answer: Answer) -> None:
         typical, least = math.exp(confidence.mean_logprob), math.exp(confidence.min_logprob)
         print(f"[token probability: typically {typical:.0%}, at least {least:.0%}]", file=sys.stderr)
     stats = answer.stats
-    cut = "; cut off by --max-new-tokens" if answer.truncated else ""
+    cut = "; cut off by --max-new-tokens, see --whole-sentences" if answer.truncated else ""
     print(
         f"[{stats.new_tokens} tokens in {stats.passes} passes, {stats.seconds:.1f} s, "
         f"first after {stats.first_token_seconds:.1f} s; {stats.runtime}{cut}]",

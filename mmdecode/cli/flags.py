@@ -30,6 +30,14 @@ Dtype = Annotated[str | None, Option(metavar="NAME", help="float32, float16 or b
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 NumBeams = Annotated[int | None, Option(min=1, metavar="N", help="Beam search of this width.")]
 RepetitionPenalty = Annotated[float | None, Option(metavar="X", help="Above 1 discourages repeats.")]
+NoRepeatNgramSize = Annotated[int | None, Option(min=0, metavar="N", help="No run of N tokens comes twice.")]
+MinNewTokens = Annotated[int | None, Option(min=0, metavar="N", help="Shortest answer.")]
+MinP = Annotated[float | None, Option(min=0, max=1, metavar="P", help="Sample above this share of the likeliest.")]
+LengthPenalty = Annotated[float | None, Option(metavar="X", help="Beam search: above 0 favours long answers.")]
+WholeSentences = Annotated[
+    bool, Option("--whole-sentences", help="End on a whole sentence within --max-new-tokens, and stop at a loop.")
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace files that exist.")]
 Schema = Annotated[str | None, Option(metavar="FILE", help="Answer in JSON of this schema: a file, or JSON text.")]
 Regex = Annotated[str | None, Option(metavar="PATTERN", help="Answer with text that matches this.")]
 Choices = Annotated[
@@ -44,7 +52,11 @@ FrequencyPenalty = Annotated[float | None, Option(metavar="X", help="Taken off a
 PresencePenalty = Annotated[float | None, Option(metavar="X", help="Taken off a token's score once it has been used.")]
 System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
 PromptTemplate = Annotated[
-    str | None, Option(metavar="TEXT", help="Text around each prompt, which stands at {prompt}.")
+    str | None,
+    Option(
+        metavar="TEXT",
+        help="Text around each prompt, which stands at {prompt}. It may name a record's columns, as in {hint}.",
+    ),
 ]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Use only the first N records.")]
 Compile = Annotated[bool, Option("--compile", help="Run decoding steps under torch.compile.")]

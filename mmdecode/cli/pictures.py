@@ -1,22 +1,18 @@
 """The file that `--show-kept` writes."""
 
-import json
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image
 
 from mmdecode.errors import require
-from mmdecode.utils.pictures import check_target, save_png
+from mmdecode.utils.pictures import check_target, save_png, stored_record
 
 _RECORD = {"shows": "kept patches"}
 
 
 def _is_ours(path: Path) -> bool:
-    with suppress(OSError, ValueError, KeyError, AttributeError, Image.DecompressionBombError), Image.open(path) as old:
-        return bool(json.loads(old.info["mmdecode"]).items() >= _RECORD.items())
-    return False
+    return (stored_record(path) or {}).items() >= _RECORD.items()
 
 
 def check_picture_path(name: str, inputs: Sequence[str] | None) -> Path:

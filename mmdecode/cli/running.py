@@ -22,15 +22,17 @@ def run_and_report(inputs: list[str], output: str, as_json: bool, **settings: An
     fresh = summary.records - summary.resumed - summary.failed
     if as_json:
         counts = {"records": summary.records, "answered": fresh, "resumed": summary.resumed, "failed": summary.failed}
-        print(json.dumps({"output": output, **counts, "seconds": round(summary.seconds, 3)}))
+        counts |= {"cut_off": summary.cut_off, "trimmed": summary.trimmed}
+        print(json.dumps({"output": output, **counts, "seconds": round(summary.seconds, 3), "notes": summary.notes}))
     else:
         earlier = f", {summary.resumed:,} earlier" if summary.resumed else ""
-        print(printable(f"{output}: {fresh:,} of {summary.records:,} {done} in {summary.seconds:.1f} s{earlier}."))
-    is_constrained = settings.get("schema") or settings.get("regex")
-    if is_constrained and (cut := sum(bool(line.get("truncated")) for line in summary)):
+        ends = {"cut off": summary.cut_off, "shortened to a whole sentence": summary.trimmed}
+        ended = "".join(f"; {count:,} {how}" for how, count in ends.items() if count)
         print(
-            f"{cut:,} answers ran out of tokens before they were whole; their lines say `truncated`.", file=sys.stderr
+            printable(f"{output}: {fresh:,} of {summary.records:,} {done} in {summary.seconds:.1f} s{earlier}{ended}.")
         )
+    if summary.cut_off:
+        print(_about_cut_off(summary.cut_off, settings), file=sys.stderr)
     if summary.failed:
         first = next(line for line in summary if "error" in line)
         message = (
@@ -39,3 +41,12 @@ def run_and_report(inputs: list[str], output: str, as_json: bool, **settings: An
         )
         print(printable(message), file=sys.stderr)
         raise Exit(1)
+
+
+def _about_cut_off(count: int, settings: dict[str, Any]) -> str:
+    is_free_text = not any(settings.get(name) for name in ("schema", "regex", "choices", "whole_sentences"))
+    remedy = "with --whole-sentences, or with a" if is_free_text else "with a"
+    return (
+        f"{count:,} answers ran out of tokens before they were whole; their lines say `truncated`. "
+        f"Run again into a new output, {remedy} higher --max-new-tokens."
+    )

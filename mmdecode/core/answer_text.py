@@ -11,7 +11,7 @@ class AnswerText:
     """Its pieces are final. White space, and what may be the start of a stop string, wait for what follows.
 
     An answer is stripped, with two exceptions. One that continues a message keeps the space that joins the two, and
-    one with a constraint is exactly what that says.
+    one with a constraint is exactly what that says. With a trimmer, text also waits until that has settled it.
     """
 
     def __init__(self, request: Request, adapter: Adapter) -> None:
@@ -25,8 +25,25 @@ class AnswerText:
         self._stops = request.params.stop
         self._held = ""
         self._has_stopped = False
+        self._trimmer = request.params.trimmer
+        self._untrimmed, self._handed_over = "", 0
+        self.trimmed: str | None = None  # at the end: what the trimmer took off, if it found a good end
 
-    def add(self, tokens: Sequence[int], last: bool) -> str:
+    def add(self, tokens: Sequence[int], last: bool, ran_out: bool = False) -> str:
+        piece = self._before_stop(tokens, last)
+        if self._trimmer is None:
+            return piece
+        self._untrimmed += piece
+        if last:
+            final = self._trimmer.final(self._untrimmed, ran_out and not self._has_stopped)
+            text = self._untrimmed if final is None else final
+            self.trimmed = None if final is None else _beyond(final, self._untrimmed)
+        else:
+            text = self._trimmer.settled(self._untrimmed)
+        piece, self._handed_over = text[self._handed_over :], max(self._handed_over, len(text))
+        return piece
+
+    def _before_stop(self, tokens: Sequence[int], last: bool) -> str:
         if self._has_stopped:
             return ""
         text = self._held + self._detokenizer.add(tokens, last)
@@ -46,3 +63,9 @@ class AnswerText:
         earliest = max(0, len(text) - max(map(len, self._stops), default=0))
         starts = (at for at in range(earliest, len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         return next(starts, len(text))
+
+
+def _beyond(kept: str, written: str) -> str:
+    """The end of `written`, from where `kept` parts from it."""
+    pairs = enumerate(zip(kept, written, strict=False))
+    return written[next((at for at, (own, other) in pairs if own != other), len(kept)) :]

@@ -38,7 +38,16 @@ class RequestOutput:
     @property
     def text(self) -> str:
         """The same as text."""
-        return AnswerText(self.row.request, self.row.engine.adapter).add(self.tokens, last=True)
+        return self._read()[0]
+
+    @property
+    def trimmed(self) -> str | None:
+        """What `whole_sentences` took off the text's end. `None` without it, or if not one sentence is whole."""
+        return None if self.row.request.params.trimmer is None else self._read()[1]
+
+    def _read(self) -> tuple[str, str | None]:
+        reader = AnswerText(self.row.request, self.row.engine.adapter)
+        return reader.add(self.tokens, last=True, ran_out=self.row.ran_out), reader.trimmed
 
     @property
     def notes(self) -> list[Any]:

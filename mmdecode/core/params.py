@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from mmdecode.core.constraint import Constraint
+from mmdecode.core.trimming import Trimmer
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS
 from mmdecode.errors import require, require_unicode
 
@@ -57,7 +58,7 @@ class SamplingParams:
 
     From `stop` on they are those of OpenAI's API. `stop` is left out of the text, where `stop_strings` stay in it.
     `logit_bias` maps tokens to amounts. `logprobs` is how many alternatives to record beside each token's own
-    log-probability; `None` records nothing.
+    log-probability; `None` records nothing. A `trimmer` is what `vlm.request` makes of `whole_sentences`.
     """
 
     max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS
@@ -80,6 +81,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     logprobs: int | None = None
     constraint: Constraint | None = None
+    trimmer: Trimmer | None = None
 
     def __post_init__(self) -> None:
         self._check_whole("max_new_tokens", least=1)
@@ -116,6 +118,9 @@ class SamplingParams:
         if self.constraint is not None:
             require(isinstance(self.constraint, Constraint), "constraint must be an mm.Constraint.")
             require(not self.stop, "stop could cut an answer short of its schema, regex or choices. Leave it out.")
+            require(
+                self.trimmer is None, "whole_sentences is for free text. Leave it out, or the schema, regex or choices."
+            )
 
     @property
     def sample(self) -> bool:

@@ -1,4 +1,4 @@
-"""The settings of OpenAI's API that transformers lacks, in the form of its processors and criteria."""
+"""The settings that transformers lacks, such as OpenAI's, in the form of its processors and criteria."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mmdecode.core.detokenizer import detokenizer_after, is_broken
 from mmdecode.core.prompt import Prompt
+from mmdecode.core.trimming import Trimmer
 
 _SPARE_TOKENS = 8  # decoded besides a stop string's own, for those that spell nothing
 
@@ -61,3 +62,14 @@ class StopText:
 
     def _holds_one(self, text: str) -> bool:
         return any(string in text for string in self.strings)
+
+
+@dataclass(frozen=True)
+class StopAtLoop:
+    trimmer: Trimmer
+    decode: Callable[[Sequence[int]], str]
+    prompt_length: int
+
+    def __call__(self, ids: Tensor, scores: Tensor | None, **_: object) -> Tensor:
+        answers = ids[:, self.prompt_length :].tolist()
+        return torch.tensor([self.trimmer.loops(tokens, self.decode) for tokens in answers], device=ids.device)

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import generation
 
 from mmdecode.core.host import is_surely_empty, send
-from mmdecode.core.penalties import CountPenalties, LogitBias, StopText
+from mmdecode.core.penalties import CountPenalties, LogitBias, StopAtLoop, StopText
 
 # These shape the distribution that is sampled, and come after all that bans or penalises a token.
 _WARPERS = (
@@ -46,6 +46,7 @@ _STATELESS = (
     generation.StopStringCriteria,
     CountPenalties,
     LogitBias,
+    StopAtLoop,
     StopText,
 )
 

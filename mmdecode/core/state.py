@@ -82,6 +82,11 @@ class RequestState:
         return bool(self.stats.finish_reason) or self.error is not None
 
     @property
+    def ran_out(self) -> bool:
+        """Whether it ended for lack of tokens."""
+        return self.stats.finish_reason == "length"
+
+    @property
     def trunk(self) -> int:
         """How many tokens are settled."""
         return len(self.settled)

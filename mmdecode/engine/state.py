@@ -127,7 +127,7 @@ class SequenceGroup:
         if not tokens and not finished:
             return None
         self.sent += len(tokens)
-        return self.output(tokens, "" if self.text is None else self.text.add(tokens, last=finished))
+        return self.output(tokens, "" if self.text is None else self.text.add(tokens, finished, self.row.ran_out))
 
 
 def _partition(groups: Sequence[SequenceGroup], key: Callable[[SequenceGroup], Hashable]) -> list[list[SequenceGroup]]:

@@ -1,7 +1,9 @@
 """Batch runs over files of records."""
 
 from mmdecode.jobs.compare import compare
+from mmdecode.jobs.picture_batch import Drawn, draw_batch
+from mmdecode.jobs.previews import Preview, preview
 from mmdecode.jobs.probing import fit_probe
 from mmdecode.jobs.running import run
 
-__all__ = ["compare", "fit_probe", "run"]
+__all__ = ["Drawn", "Preview", "compare", "draw_batch", "fit_probe", "preview", "run"]

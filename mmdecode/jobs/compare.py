@@ -13,10 +13,11 @@ from mmdecode.jobs import compare_files
 from mmdecode.jobs.compare_files import AnswerFiles, Imported
 from mmdecode.jobs.compare_output import Places
 from mmdecode.jobs.manifest import describe
-from mmdecode.jobs.plan import Inputs, Plan
+from mmdecode.jobs.plan import Plan
 from mmdecode.jobs.settings import PathLike, Settings
 from mmdecode.jobs.tasks import fingerprint, output_names
 from mmdecode.records import Fields, Record
+from mmdecode.records.reading import Inputs
 from mmdecode.scoring import benchmark as scoring
 from mmdecode.scoring.chair import Chair
 from mmdecode.scoring.comparison import analyse, with_yes_bias

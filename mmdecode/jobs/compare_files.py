@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from mmdecode.errors import MMDecodeError, require
-from mmdecode.jobs.plan import Inputs
+from mmdecode.jobs.images import image_folders
 from mmdecode.jobs.settings import PathLike, Settings
-from mmdecode.jobs.tasks import image_folders
 from mmdecode.records import Fields, Record, read_records
 from mmdecode.records.fields import plain
-from mmdecode.records.photos import find_image
+from mmdecode.records.photos import content_of, find_image
+from mmdecode.records.reading import Inputs, each_input
 from mmdecode.scoring.benchmark import Benchmark
 from mmdecode.scoring.entries import Entry, as_question, read_answers
 from mmdecode.scoring.join import pair
@@ -104,11 +104,8 @@ def paired(
 def listed_questions(inputs: Inputs, fields: Fields, settings: Settings) -> list[Entry]:
     """The questions of a comparison that runs no model, whose photos therefore need not be at hand."""
     records: list[Record] = []
-    for number, item in enumerate([inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs, 1):
-        if isinstance(item, Record | Mapping):
-            records.append(item if isinstance(item, Record) else Record(dict(item), "records", number))
-        else:
-            records += read_records(item)
+    for item in each_input(inputs):
+        records += [item] if isinstance(item, Record) else read_records(item, by_image=True)
     require(records, "The inputs hold no questions.")
     numbered = enumerate(records[: settings.limit], 1)
     return [replace(as_question(record, fields), number=number) for number, record in numbered]
@@ -131,8 +128,8 @@ def with_photo(question: Entry, settings: Settings) -> Entry:
     image = question.image
     if isinstance(image, Mapping):
         image = image.get("bytes") or image.get("path")
-    if isinstance(image, bytes):
-        return replace(question, image=image)
+    if (content := content_of(image)) is not None:
+        return replace(question, image=content)
     name = str(image if isinstance(image, str | int | os.PathLike) else question.photo or "")
     folders = image_folders(question.origin, settings)
     places = (find_image(name, folder / inner) for folder in folders for inner in ("", question.group))

@@ -16,12 +16,14 @@ from mmdecode.jobs.compare_seeds import MOST_RUNS, Repeat, repeats
 from mmdecode.jobs.compare_sets import Contender
 from mmdecode.jobs.keys import Recorded
 from mmdecode.jobs.manifest import Manifest, describe
-from mmdecode.jobs.plan import Inputs, Plan
+from mmdecode.jobs.plan import Plan
 from mmdecode.jobs.running import Variant, run_sets
 from mmdecode.jobs.settings import PathLike
+from mmdecode.records.reading import Inputs
 from mmdecode.scoring.entries import Entry
 from mmdecode.scoring.sets import Answers
 from mmdecode.utils.plain import jsonable
+from mmdecode.utils.reasoning import without_reasoning
 
 Lines = dict[int | None, dict[str, Any]]  # by the question's number
 
@@ -140,4 +142,4 @@ class Runs:
 
 
 def _answer(question: Entry, line: dict[str, Any]) -> Entry:
-    return replace(question, record=replace(question.record, fields=line), answer=line["answer"])
+    return replace(question, record=replace(question.record, fields=line), answer=without_reasoning(line["answer"]))

@@ -32,8 +32,11 @@ OPTIONS: dict[str, type] = {
         ("top_k", "num_beams", "max_side", "max_new_tokens", "min_new_tokens", "no_repeat_ngram_size"), int
     ),
     **dict.fromkeys(("system", "runtime"), str),
+    "whole_sentences": bool,
 }
+_TRUTH = {"true": True, "false": False}
 _SAMPLING = ("top_k", "top_p", "min_p")
+_NEUTRAL = (("num_beams", 1), ("whole_sentences", False))
 _SEARCH = ("temperature", "num_beams", *_SAMPLING)
 _OPTION = re.compile(r"\s*[\w-]+\s*=")
 
@@ -51,7 +54,7 @@ class Contender:
     def __post_init__(self) -> None:
         """One spelling for equal options, so that equal sets are run once."""
         options = {key: float(value) if OPTIONS.get(key) is float else value for key, value in self.options.items()}
-        self.options = {key: value for key, value in sorted(options.items()) if (key, value) != ("num_beams", 1)}
+        self.options = {key: value for key, value in sorted(options.items()) if (key, value) not in _NEUTRAL}
 
     @property
     def specs(self) -> list[str]:
@@ -265,8 +268,8 @@ def _options(piece: str | Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if key not in OPTIONS:
             raise unknown("option of a set", key, OPTIONS)
         try:
-            yield key, OPTIONS[key](value)
-        except ValueError:
+            yield key, _TRUTH[value.lower()] if OPTIONS[key] is bool else OPTIONS[key](value)
+        except (ValueError, KeyError):
             raise MMDecodeError(f"{key} must be of type {OPTIONS[key].__name__}, not {value!r}.") from None
 
 

@@ -66,7 +66,7 @@ class FirstLogits:
     def _request(self, task: Task) -> Request:
         seed = self.settings.seed or 0
         return self.call.request(
-            self._prompts.make(task.photos, task.prompt),
+            self._prompts.make(task.photos, task.question),
             derive(seed, "record", task.identity),
             tag=task.number,
             image_seed=derive(seed, "photo", self._prompts.content(task.photos)),

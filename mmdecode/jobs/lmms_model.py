@@ -19,8 +19,9 @@ from mmdecode.api import specs
 from mmdecode.api.splitting import unquote
 from mmdecode.defaults import DEFAULT_MODEL
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
+from mmdecode.jobs.images import Photos
 from mmdecode.jobs.settings import Settings
-from mmdecode.jobs.tasks import Photos, Task, fingerprint
+from mmdecode.jobs.tasks import Task, fingerprint
 from mmdecode.jobs.worker import Worker, own_memory, with_table
 from mmdecode.utils.images import open_image
 

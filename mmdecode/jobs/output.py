@@ -11,6 +11,7 @@ import time
 from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,19 @@ from mmdecode.utils.files import atomic_write, naming_errors
 _TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
 _SYNC_SECONDS = 5.0  # the most that a power cut can lose
 _BREAKS = re.compile("[\x7f-\x9f\u2028\u2029]")  # some readers end a line at these
+
+
+@dataclass
+class Counts:
+    failed: int = 0
+    cut_off: int = 0
+    trimmed: int = 0
+
+
+def is_cut_off(line: Mapping[str, Any]) -> bool:
+    """Lines from version 0.1 do not say `truncated`."""
+    stats = line.get("stats")
+    return isinstance(stats, dict) and stats.get("finish_reason") == "length" and "trimmed" not in line
 
 
 def encode(line: Mapping[str, Any]) -> bytes:
@@ -77,7 +91,10 @@ class Output:
         self.path, self.plan, self.parts = path, plan, parts_folder(path)
         plan.refuse_overwriting(path)
         require(path.is_file() or not path.exists(), f"The output {path} must be a regular file.")
-        require(path.suffix.lower() not in _TABLES, f"The output is JSON lines. Call it {path.stem}.jsonl.")
+        require(
+            path.suffix.lower() not in _TABLES,
+            f"The output is JSON lines. Call it {path.stem}.jsonl, and make a table of it with `mmdecode export`.",
+        )
         with ExitStack() as stack:
             lock = path.with_name(f".{path.name}.lock")
             try:
@@ -124,7 +141,8 @@ class Output:
                 require(
                     number is not None or ("error" in line and "record" in line),
                     f"{path}, line {count} answers a record that is not in the input: the records, their images or "
-                    "--limit have changed. Repeat the first command to resume, or choose another output.",
+                    "--limit have changed, or an earlier mmdecode read only a part of each record. Repeat the first "
+                    "command to resume, or choose another output.",
                 )
                 if number is not None:
                     yield start, number, "answer" in line
@@ -151,8 +169,8 @@ class Output:
         self._stack.callback(self.journal.close)
         return self.journal
 
-    def finish(self) -> int:
-        """Leave one line per record, in input order. Returns how many of them have no answer."""
+    def finish(self) -> Counts:
+        """Leave one line per record, in input order."""
         parts = self._files()[1:]
         for part in parts:
             with writing(part):
@@ -167,6 +185,7 @@ class Output:
                 offsets[number], done[number] = offset, answered
         if -1 in offsets:
             raise OSError(f"{self.path} lacks {offsets.count(-1):,} records. The same command resumes.")
+        counts = Counts(failed=done.count(0))
         with (
             atomic_write(self.path, folder=self.parts, advice=RESUMABLE) as ordered,
             self.path.open("rb") as source,
@@ -176,8 +195,10 @@ class Output:
                 source.seek(offset)
                 line, origin = json.loads(source.readline()), self.plan.head(number)[1]
                 target.write(encode({**line, "source": origin["source"], "line": origin["line"]}))
+                counts.cut_off += is_cut_off(line)
+                counts.trimmed += "trimmed" in line
         shutil.rmtree(self.parts)
-        return done.count(0)
+        return counts
 
 
 def _tidy(lock: Path, parts: Path) -> None:

@@ -4,21 +4,22 @@ import json
 import os
 import pickle
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
-from mmdecode.errors import MMDecodeError, require
+from mmdecode.errors import MMDecodeError, Note, require, warn
 from mmdecode.jobs import tasks
+from mmdecode.jobs.images import Photos, image_folders, locate
+from mmdecode.jobs.omissions import Omissions
+from mmdecode.jobs.questions import Question, read_question
 from mmdecode.jobs.settings import PathLike, Settings
-from mmdecode.jobs.tasks import Photos, Task, fingerprint
+from mmdecode.jobs.tasks import Task, fingerprint
 from mmdecode.records import Record, read_records
-from mmdecode.utils.plain import jsonable
-from mmdecode.utils.templates import fill
-
-Inputs = PathLike | Iterable[PathLike | Record | Mapping[str, Any]]
+from mmdecode.records.columns import Columns
+from mmdecode.records.reading import Inputs, each_input
 
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
@@ -32,77 +33,118 @@ _SAMPLE = 2**14  # bytes from the middle of a photo
 
 
 class Plan:
-    def __init__(self, inputs: Inputs, settings: Settings) -> None:
+    def __init__(self, inputs: Inputs, settings: Settings, note: Note = warn) -> None:
         self.settings = settings
         self.sources: list[str] = []  # the files and folders that were named
         self.size = 0
+        self.notes: list[str] = []  # what was left out of the inputs
+        self._tell = note
         self._missing: str | None = None  # the error, for as long as no image has been found
         self._found = False
         self._last: tuple[Any, tuple[int, str]] = (None, (0, ""))
         self._asks: dict[str, bool] = {}  # whether a source's records have questions of their own
+        self._imageless: dict[str, Record | None] = {}  # a source's first record, until one has a place for an image
         if settings.images is not None:
             require(Path(settings.images).expanduser().is_dir(), f"The image folder {settings.images} does not exist.")
         self._database = sqlite3.connect("")  # deleted when it is closed, or when the process dies
         try:
             self._database.executescript(_SCHEMA)
-            for record, folders in islice(self._read(inputs), settings.limit):
-                self._add(record, folders)
-            require(self.size, "There are no records to run.")
-            require(self._found, self._missing or "No record names an image.")
+            self._fill(inputs)
         except BaseException as error:
             self.close()
             if isinstance(error, sqlite3.OperationalError):
                 raise OSError(f"Cannot write to the temporary folder (TMPDIR): {error}.") from None
+            if isinstance(error, RecursionError):
+                raise MMDecodeError(f"Record {self.size + 1:,} is nested too deeply.") from None
             raise
 
     def close(self) -> None:
         self._database.close()
 
+    def _note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)
+            self._tell(message)
+
+    def _fill(self, inputs: Inputs) -> None:
+        settings = self.settings
+        columns, omissions = Columns(settings.prompt_template), Omissions(settings)
+        surveyed = columns.survey(self._read(inputs), lambda pair: pair[0], self._note)
+        for record, folders in islice(surveyed, settings.limit):
+            question = read_question(record, settings, columns)
+            self._check(record, question)
+            omissions.add(record, question)
+            self._add(record, question, folders)
+        require(self.size, "There are no records to run.")
+        for record in filter(None, self._imageless.values()):
+            raise _no_image_field(record)
+        if not self._found and self._missing:
+            raise MMDecodeError(self._missing)
+        for message in omissions.notes():
+            self._note(message)
+
     def _read(self, inputs: Inputs) -> Iterator[tuple[Record, tuple[Path, ...]]]:
         named, known = set(), {}
-        for number, item in enumerate([inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs, 1):
-            if isinstance(item, Record | Mapping):
-                record = item if isinstance(item, Record) else Record(dict(item), "records", number)
-                if record.source not in known:
-                    known[record.source] = tasks.image_folders(record.source, self.settings)
-                yield record, known[record.source]
+        for item in each_input(inputs):
+            if isinstance(item, Record):
+                if item.source not in known:
+                    known[item.source] = image_folders(item.source, self.settings)
+                yield item, known[item.source]
                 continue
-            require(isinstance(item, str | os.PathLike), f"An input is a path or a record, not {item!r:.40}.")
             require(os.path.realpath(item) not in named, f"{item} is given twice.")
             named.add(os.path.realpath(item))
-            self.sources.append(os.fspath(item))
-            before, folders = self.size, tasks.image_folders(os.fspath(item), self.settings)
-            yield from ((record, folders) for record in read_records(item))
-            require(self.size > before, f"{item} holds no {'images' if os.path.isdir(item) else 'records'}.")
+            self.sources.append(item)
+            folders, is_empty = image_folders(item, self.settings), True
+            for record in read_records(item, by_image=not self.settings.audit, note=self._note):
+                is_empty = False
+                yield record, folders
+            require(not is_empty, f"{item} holds no {'images' if os.path.isdir(item) else 'records'}.")
 
-    def _add(self, record: Record, folders: tuple[Path, ...]) -> None:
-        settings = self.settings
-        names, question = tasks.image_names(record, settings), tasks.question_of(record, settings)
+    def _check(self, record: Record, question: Question) -> None:
+        """Some records of a source may be without an image. If all are, its field is more likely to be misnamed."""
+        asks = question.own is not None
         require(
-            self._asks.setdefault(record.source, question is not None) == (question is not None),
+            self._asks.setdefault(record.source, asks) == asks,
             f"{record.where}: some records have a question and some have none.",
         )
-        prompt = fill(settings.prompt_template, tasks.common_prompt(settings) if question is None else question)
-        labels = [sha256(name).hexdigest() if isinstance(name, bytes) else name for name in names]
+        if question.image_fields or question.is_conversation:
+            self._imageless[record.source] = None
+        else:
+            self._imageless.setdefault(record.source, record)
+
+    def _add(self, record: Record, question: Question, folders: tuple[Path, ...]) -> None:
+        settings = self.settings
+        labels = [sha256(name).hexdigest() if isinstance(name, bytes) else name for name in question.images]
         # Repeats are told apart by counting them, so that neither a seed nor a key depends on a record's place.
-        asked = fingerprint(str(settings.fields.get(record, "id")), labels, question)
+        own_id = settings.fields.name(record, "id")
+        id = None if own_id is None or (own_id in record.attached and question.own is None) else record.fields[own_id]
+        asked = fingerprint(str(id), labels, question.own)
         identity = fingerprint(asked, self._count(fingerprint(asked, record.source)))
-        fields = jsonable(record.fields)
-        content = fingerprint(fields, labels)
+        fields = tasks.without_images(record.fields)
+        # What is attached to an image counts only if it is shown, so that exporting into a folder changes no key.
+        own = {name: value for name, value in fields.items() if name not in record.attached}
+        caption = tasks.caption_of(record, settings)
+        is_plain = question.is_plain and not (settings.audit and record.attached)
+        shown = () if is_plain else (question.text, question.messages, question.options, caption)
+        content = fingerprint(own, labels, *shown)
         key = fingerprint(content, self._count(content))
-        head = dict(zip(tasks.output_names(tuple(fields)), fields.values(), strict=True))
-        if settings.prompt is None and question is None and not settings.audit:
-            head.setdefault("prompt", tasks.common_prompt(settings))
-        elif settings.prompt is not None and "prompt" not in head:
-            head["prompt"] = settings.prompt
-        task = [prompt, identity, tasks.is_yes_no(record, prompt, settings), tasks.caption_of(record, settings)]
-        if isinstance(subtask := record.fields.get("category"), str):  # MME keeps each subtask's images apart
-            folders = (*folders, folders[0] / subtask)
-        group, mark = self._group(record, names, folders)
-        stored = json.dumps([head, {"source": record.source, "line": record.line, "record": f"{key}-{mark}"}])
-        row = (self.size, group, key, json.dumps(task), stored)
+
+        task = [question.text, identity, question.yes_no, caption, question.messages, question.options or None]
+        group, mark = self._group(record, question.images, folders)
+        origin = {"source": record.source, "line": record.line, "record": f"{key}-{mark}"}
+        row = (self.size, group, key, json.dumps(task), json.dumps([self._head(fields, question), origin]))
         self._database.execute("INSERT INTO tasks VALUES (?, ?, ?, ?, ?)", row)
         self.size += 1
+
+    def _head(self, fields: dict[str, Any], question: Question) -> dict[str, Any]:
+        head = dict(zip(tasks.output_names(tuple(fields)), fields.values(), strict=True))
+        if question.own is None and not self.settings.audit:
+            head.setdefault("prompt", tasks.common_prompt(self.settings))
+        elif question.is_conversation and question.own is not None:
+            head.setdefault("prompt", question.own)
+        if question.reference is not None:
+            head.setdefault("input_answer", question.reference)
+        return head
 
     def _count(self, name: str) -> int:
         (times,) = self._database.execute("SELECT times FROM seen WHERE name = ?", (name,)).fetchone() or (0,)
@@ -110,32 +152,38 @@ class Plan:
         return int(times)
 
     def _group(self, record: Record, names: Photos, folders: tuple[Path, ...]) -> tuple[int, str]:
-        if self._last[0] == (names, folders):
+        wanted = (names, folders, record.fields.get("category"))
+        if self._last[0] == wanted:
             return self._last[1]
-        photos = tuple(tasks.locate(name, folders) for name in names)
+        photos = locate(names, record, folders)
         if not self._found and any(photos):
             self._found = any(isinstance(photo, bytes) or os.path.isfile(photo) for photo in photos)
-            self._missing = self._missing or (
-                f"None of the images was found; {record.where} names {names[0]!r:.200}, which is not in {folders[0]}. "
-                "Give their folder with --images."
-            )
+            self._missing = self._missing or _not_found(record, next(filter(None, names)), folders[0])
         name = fingerprint(
             *(sha256(one).digest() if isinstance(one, bytes) else os.path.normpath(one) for one in photos)
         )
         found = self._database.execute("SELECT id, mark FROM photos WHERE name = ?", (name,)).fetchone()
         if found is None:
-            row = (name, mark := _mark(photos), pickle.dumps(photos))
+            row = (name, mark := photo_mark(photos), pickle.dumps(photos))
             found = self._database.execute("INSERT INTO photos VALUES (NULL, ?, ?, ?)", row).lastrowid, mark
-        self._last = ((names, folders), found)
+        self._last = (wanted, found)
         return self._last[1]
 
     def tasks(self) -> Iterator[Task]:
         """Photo by photo, in the order in which the photos first appear."""
         rows = self._database.execute("SELECT photos, number, task FROM tasks ORDER BY photos, number")
         for group, members in groupby(rows, key=lambda row: row[0]):
-            (content,) = self._database.execute("SELECT content FROM photos WHERE id = ?", (group,)).fetchone()
-            photos = pickle.loads(content)
+            photos = self._photos(group)
             yield from (Task(number, group, photos, *json.loads(task)) for _, number, task in members)
+
+    def task(self, number: int) -> Task:
+        group, task = self._database.execute("SELECT photos, task FROM tasks WHERE number = ?", (number,)).fetchone()
+        return Task(number, group, self._photos(group), *json.loads(task))
+
+    def _photos(self, group: int) -> Photos:
+        (content,) = self._database.execute("SELECT content FROM photos WHERE id = ?", (group,)).fetchone()
+        photos: Photos = pickle.loads(content)
+        return photos
 
     def number(self, record: object) -> int | None:
         """The place of the record that an output line's `record` field stands for.
@@ -161,7 +209,21 @@ class Plan:
                 raise MMDecodeError(f"{path} is an input of this run, and would be overwritten. Choose another name.")
 
 
-def _mark(photos: Photos) -> str:
+def _no_image_field(record: Record) -> MMDecodeError:
+    return MMDecodeError(
+        f"{record.where}: no field has a usual name for the image. Name one of {', '.join(map(str, record.fields))} "
+        "with --image-field. For questions without images, add an empty field called image."
+    )
+
+
+def _not_found(record: Record, name: str | bytes, folder: Path) -> str:
+    start = f"None of the images was found; {record.where} names {name!r:.200}"
+    if "://" in str(name):
+        return f"{start}. URLs are not fetched: download the images, and give their paths or data URLs."
+    return f"{start}, which is not in {folder}. Give their folder with --images."
+
+
+def photo_mark(photos: Photos) -> str:
     """Tells files apart without reading them whole. Empty if one of them is missing."""
     samples = []
     for path in (photo for photo in photos if isinstance(photo, str)):

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from mmdecode.errors import MMDecodeError, require
+from mmdecode.jobs.images import image_folders
 from mmdecode.jobs.manifest import Manifest
 from mmdecode.jobs.plan import Plan
 from mmdecode.jobs.settings import PathLike, Settings
-from mmdecode.jobs.tasks import image_folders
 from mmdecode.records import Fields, Record, read_records
 from mmdecode.utils.files import refusing_long_names
 

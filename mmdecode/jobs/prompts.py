@@ -11,7 +11,8 @@ from mmdecode.api.splicing import PromptSplicer
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.prompt import Prompt
 from mmdecode.errors import ImageError, require
-from mmdecode.jobs.tasks import Photos
+from mmdecode.jobs.images import Photos
+from mmdecode.jobs.tasks import Messages
 from mmdecode.utils.images import open_image
 
 _BLANK = new("RGB", (1, 1))  # stands in for a photo while the chat template is filled
@@ -33,9 +34,10 @@ class Prompts:
             self._photos, self._opened = photos, []
         return self._hash
 
-    def make(self, photos: Photos, question: str) -> Prompt:
+    def make(self, photos: Photos, question: str | Messages) -> Prompt:
         """What `InputProcessor.prompt` gives."""
         inputs = self.inputs
+        question = under_system(question, inputs.system)
         key = (self.content(photos), inputs.max_side)
         messages, _ = conversation([_BLANK] * len(photos), question, inputs.system)
 
@@ -44,6 +46,11 @@ class Prompts:
             return inputs.prompt(self._opened, question)
 
         return self._splicer.prompt(messages, key, prepare)
+
+
+def under_system(question: str | Messages, system: str | None) -> str | Messages:
+    """A run's system message takes the place of a record's own."""
+    return question if isinstance(question, str) or not system else [own for own in question if own["role"] != "system"]
 
 
 def _hash(photo: str | bytes) -> bytes:

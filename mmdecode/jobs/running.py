@@ -8,8 +8,8 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,10 +19,11 @@ from tqdm import tqdm
 from mmdecode.errors import require, shorten
 from mmdecode.jobs.manifest import DECISIVE, Manifest, describe
 from mmdecode.jobs.output import Journal, Output, parts_folder
-from mmdecode.jobs.plan import Inputs, Plan, chunks
+from mmdecode.jobs.plan import Plan, chunks
 from mmdecode.jobs.settings import PathLike, Settings
 from mmdecode.jobs.tasks import Task
 from mmdecode.jobs.team import Team, join
+from mmdecode.records.reading import Inputs
 from mmdecode.utils.files import refusing_long_names
 
 if TYPE_CHECKING:
@@ -42,6 +43,9 @@ class Summary:
     failed: int  # carry `error`, and are tried again by the same command
     seconds: float  # spent on answering, without loading the model
     spare: bool = False  # true in all but the first process of a run, which speaks for them
+    cut_off: int = 0  # break off for lack of tokens
+    trimmed: int = 0  # were shortened by `whole_sentences`
+    notes: tuple[str, ...] = ()  # what was left out of the inputs, and how to include it
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         with self.output.open("rb") as file:
@@ -65,9 +69,9 @@ class Variant:
 def run(inputs: Inputs, output: PathLike, *, methods: Methods = None, **settings: Any) -> Summary:
     """Answer every record of `inputs`, and write one JSON line each to `output`. The same call resumes.
 
-    `inputs` are folders of images, files of questions, or dictionaries. `model` is a name, a folder or a loaded
-    model. The other keywords are the flags of `mmdecode run`, such as `images`, `prompt`, `seed` and `batch_size`,
-    and the options of `VLM.ask`. See `docs/batch-runs.md`.
+    `inputs` are folders of images, files of questions, dictionaries, or a dataset. `model` is a name, a folder or a
+    loaded model. The other keywords are the flags of `mmdecode run`, such as `images`, `prompt`, `seed` and
+    `batch_size`, and the options of `VLM.ask`. See `docs/batch-runs.md`.
     """
     return run_sets(inputs, {output: methods}, **settings)[0]
 
@@ -83,6 +87,13 @@ def run_sets(inputs: Inputs, sets: Mapping[Any, Variant | Methods], **settings: 
         team = stack.enter_context(closing(join(given)))
         variants = {path: own if isinstance(own, Variant) else Variant(own) for path, own in sets.items()}
         return _Run(plan, team, variants, stack).run()
+
+
+def _started_in(output: Path) -> dict[str, str]:
+    """Where relative paths start, as seen from the output, so that the two can be moved together."""
+    with suppress(ValueError, OSError):  # another drive, or a folder that is gone
+        return {"directory": os.path.relpath(Path.cwd(), output.parent)}
+    return {}
 
 
 @dataclass
@@ -160,7 +171,7 @@ class _Run:
         }
         start |= {"device": device, "workers": workers, "batch_size": settings.batch_size}
         for output, described, own in zip(self.outputs, self.described, self.sets, strict=True):
-            own.journal = output.begin(described, model, start)
+            own.journal = output.begin(described, model, {**start, **_started_in(own.path)})
 
     def _mine(self) -> Iterator[Task]:
         """This process's share of what is left. A photo's questions stay together."""
@@ -267,7 +278,8 @@ class _Run:
         bar.close()
 
     def _finish(self) -> list[Summary]:
+        size, notes = self.plan.size, tuple(self.plan.notes)
         return [
-            Summary(own.path, self.plan.size, own.done.count(1), output.finish(), own.seconds)
+            Summary(own.path, size, own.done.count(1), seconds=own.seconds, notes=notes, **asdict(output.finish()))
             for own, output in zip(self.sets, self.outputs, strict=True)
         ]

@@ -97,6 +97,8 @@ class Settings:
         """From keywords. Those that are not named above are options of `VLM.ask`."""
         own = {item.name: given.pop(item.name) for item in fields(cls) if item.name in given and item.name != "options"}
         options = {name: value for name, value in given.items() if value is not None}
+        if options.get("whole_sentences") is False:  # so that a run from before the option resumes
+            del options["whole_sentences"]
         if options.keys() & {"schema", "regex"}:
             options |= _as_text(options)
         if "max_length" not in options:

@@ -1,11 +1,14 @@
 """Answering tasks on one model. Every way of running, in one process or many, goes through this class."""
 
+import json
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 from mmdecode.api.call import Call
+from mmdecode.api.inputs import CUT_OFFS, InputProcessor
 from mmdecode.api.vlm import VLM
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.method import Method
@@ -26,6 +29,7 @@ from mmdecode.utils.plain import jsonable
 Report = Callable[[int, dict[str, Any]], None]  # takes a task's number and its result
 PreparedTask = Prepared[Task, tuple[Prompt, bytes]]
 
+_OPTION_SETS = 64  # of records that bring their own
 _SAVE_SECONDS = 60.0  # between saves of the draft table
 
 
@@ -79,6 +83,8 @@ class Worker:
         self.notify: Callable[[str], None] = lambda message: None
         self.table_error: OSError | None = None  # of the latest attempt to save the draft table
         self._prompts = Prompts(self.call, self.memory)
+        self._varied = lru_cache(maxsize=_OPTION_SETS)(self._vary)
+        self._running: dict[int, InputProcessor] = {}  # by the task's number
         self._margin = Margin(self.call.adapter)
         self._saved = time.monotonic()
 
@@ -109,7 +115,7 @@ class Worker:
 
     def _prepare(self, task: Task) -> tuple[Prompt, bytes]:
         """Its prompt and the hash of its photos. This runs on the look-ahead thread."""
-        return self._prompts.make(task.photos, task.prompt), self._prompts.content(task.photos)
+        return self._prompts.make(task.photos, task.question), self._prompts.content(task.photos)
 
     def _requests(self, prepared: Iterable[PreparedTask], report: Report) -> Iterator[Request]:
         for entry in prepared:
@@ -124,7 +130,15 @@ class Worker:
                 yield request
 
     def seed(self, task: Task) -> int:
-        return derive(self.settings.seed or 0, "record", task.identity)
+        own = (task.options or {}).get("seed")
+        return derive(self.settings.seed or 0, "record", task.identity) if own is None else int(own)
+
+    def _vary(self, as_json: str) -> InputProcessor:
+        """As in the APIs that such records are written for, a cut-off beside greedy decoding is no mistake."""
+        options = json.loads(as_json)
+        is_greedy = not {**self.settings.options, **options}.get("temperature", True)
+        unused = dict.fromkeys(CUT_OFFS) if is_greedy else {}
+        return self.call.varied({**options, **unused, "methods": self.call.methods})
 
     def _request(self, entry: PreparedTask) -> Request:
         task = entry.item
@@ -135,17 +149,22 @@ class Worker:
             "tag": task.number,
             "image_seed": derive(self.settings.seed or 0, "photo", content),
         }
+        options = {name: value for name, value in (task.options or {}).items() if name != "seed"}
+        inputs = self._varied(json.dumps(options)) if options else self.call
         if task.caption is not None:
-            return self.call.audit(prompt, task.caption, **fields)
-        opens_with_it = task.yes_no and self.call.schema is None
-        return self.call.request(prompt, annotate=self._margin if opens_with_it else None, **fields)
+            request = inputs.audit(prompt, task.caption, **fields)
+        else:
+            opens_with_it = task.yes_no and inputs.schema is None and not prompt.continues
+            request = inputs.request(prompt, annotate=self._margin if opens_with_it else None, **fields)
+        self._running[task.number] = inputs
+        return request
 
     def _result(self, output: RequestOutput) -> dict[str, Any]:
-        request = output.row.request
+        request, inputs = output.row.request, self._running.pop(output.tag)
         if output.error is not None:
             return _failure(output.error, request.seed)
         margin = {"margin": Margin.read(output.notes[0])} if output.notes else {}
-        answer = self.call.answer(output)
+        answer = inputs.answer(output)
         stats = jsonable(dict(answer.stats))
         return {"answer": answer.text, **margin, **jsonable(answer.details()), "seed": answer.seed, "stats": stats}
 

@@ -1,5 +1,6 @@
 """A record, and which of its fields holds what."""
 
+import math
 import re
 from dataclasses import dataclass
 from functools import lru_cache
@@ -23,6 +24,8 @@ _NAMES: dict[Role, tuple[str, ...]] = {
     "label": ("label gt gt_answer gt_ans ground_truth truth", "target expected", "input_answer"),
     "answer": ("answer", "response prediction pred model_answer output", "caption"),
 }
+CONVERSATION_NAMES = ("conversations", "conversation", "messages", "message", "texts")
+_LONGEST_NAME = 200  # a cell that is tried as a name may hold a whole image
 _KNOWN = frozenset(" ".join(tier for tiers in _NAMES.values() for tier in tiers).replace("_", "").split()) | {"text"}
 
 
@@ -31,15 +34,23 @@ class Record:
     fields: dict[str, Any]  # as the file has them; a table's cells are strings
     source: str  # the file or folder, as it was named
     line: int  # where it starts; its number, counted from 1, where there are no lines to count
+    number: int | None = None  # its place in the file, if it shares its line with other records
+    attached: tuple[str, ...] = ()  # the fields that were found beside an image, as in a folder's metadata
+    captions: tuple[str, ...] = ()  # the fields that describe the image, although they have a question's name
 
     @property
     def where(self) -> str:
-        return f"{self.source}, line {self.line}"
+        return f"{self.source}, line {self.line}" + ("" if self.number is None else f", record {self.number}")
+
+
+@lru_cache(maxsize=4096)
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def plain(name: str) -> str:
     """One spelling for `Question ID`, `question_id` and `questionId`."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+    return _plain(str(name)[:_LONGEST_NAME])
 
 
 def is_known(name: str) -> bool:
@@ -47,7 +58,16 @@ def is_known(name: str) -> bool:
 
 
 def is_blank(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
+    return value is None or (isinstance(value, str) and (not value or value.isspace())) or _is_nan(value)
+
+
+def _is_nan(value: object) -> bool:
+    """How pandas writes an empty cell."""
+    return isinstance(value, float) and math.isnan(value)
+
+
+def asks_something(record: Record) -> bool:
+    return any(plain(name) in CONVERSATION_NAMES for name in record.fields) or bool(Fields().names(record, "prompt"))
 
 
 @dataclass(frozen=True)
@@ -64,9 +84,13 @@ class Fields:
     answer: str | None = None
     answers: bool = False
 
+    def names(self, record: Record, role: Role) -> list[str]:
+        """The fields that could play `role`."""
+        return _candidates(self, tuple(record.fields), record.captions)[role]
+
     def name(self, record: Record, role: Role) -> str | None:
         """The field that plays `role`, spelt as in the record."""
-        names = _candidates(self, tuple(record.fields))[role]
+        names = self.names(record, role)
         if not names and getattr(self, role) is not None:
             raise MMDecodeError(
                 f"{record.where} has no field {getattr(self, role)!r}. It has: {', '.join(record.fields)}."
@@ -87,16 +111,20 @@ class Fields:
 
 
 @lru_cache(maxsize=256)
-def _candidates(fields: Fields, names: tuple[str, ...]) -> dict[Role, list[str]]:
+def _candidates(fields: Fields, names: tuple[str, ...], captions: tuple[str, ...]) -> dict[Role, list[str]]:
     def matching(wanted: str, among: tuple[str, ...] | list[str]) -> list[str]:
         return [name for name in among if plain(name) in map(plain, wanted.split())]
 
     found: dict[Role, list[str]] = {}
     for role in _NAMES:
         if (given := getattr(fields, role)) is not None:
+            given = given if given in names or role != "image" else given.split(",")[0]  # a run may show several
             found[role] = [given] if given in names else [name for name in names if plain(name) == plain(given)]
     # A label or an id may share its field with another role, as in `--label-field answer`.
     free = [name for name in names if not any(name in found.get(role, ()) for role in ("image", "prompt", "answer"))]
+    if described := [name for name in captions if name in free]:
+        found.setdefault("answer", described[:1])
+        free = [name for name in free if name not in described]
     for role, tiers in _NAMES.items():
         if role not in found:
             found[role] = next(filter(None, (matching(tier, free) for tier in tiers)), [])

@@ -1,120 +1,135 @@
 """From a path to its records. A file's content decides its format, whatever its name says."""
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from mmdecode.errors import MMDecodeError, require
-from mmdecode.records.encoding import open_text
+from mmdecode.errors import MMDecodeError, Note, require, warn
+from mmdecode.records import columnar, mme
+from mmdecode.records.encoding import open_text, undecodable
 from mmdecode.records.fields import Record
+from mmdecode.records.folders import METADATA, is_image_file, read_folder
+from mmdecode.records.harnesses import from_sample_log, with_shared_images
 from mmdecode.records.jsons import read_json
-from mmdecode.records.photos import find_image, is_image_name, walk
-from mmdecode.records.tables import read_table, split_tabs
+from mmdecode.records.photos import is_image_name
+from mmdecode.records.sheets import read_workbook
+from mmdecode.records.tables import read_table
 
+Inputs = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Record | Mapping[str, Any]]
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_ZIP = b"PK\x03\x04"
+_COLUMNAR = (columnar.PARQUET, columnar.ARROW_FILE, columnar.ARROW_STREAM)
 _REFUSED = {
-    b"PK\x03\x04": "a spreadsheet or a zip archive. Save it as CSV, or unpack it",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet of an old kind, or has a password. Save it as CSV or .xlsx",
     b"\x1f\x8b": "compressed. Unpack it first",
 }
-_MME_QUESTIONS = "questions_answers_YN"
 
 
-def read_records(path: str | os.PathLike[str]) -> Iterator[Record]:
-    """The records of a JSON, JSON lines, CSV, TSV or Parquet file, of MME's text files, or of a folder of images.
+def read_records(path: str | os.PathLike[str], *, by_image: bool = False, note: Note = warn) -> Iterator[Record]:
+    """The records of a JSON, CSV, TSV, Excel, Parquet or Arrow file, of MME's text files, or of a folder.
 
     They are read as they are asked for. Records made from file names and from MME's files have the fields `image`,
-    `question`, `label`, `answer` and `category`, as far as those are known.
+    `question`, `label`, `answer` and `category`, as far as those are known. With `by_image`, a file in COCO's format
+    gives its images and not its annotations. `note` is told of whatever is left out.
     """
     source, location = os.fspath(path), Path(os.path.expanduser(path))
-    try:
-        require(location.exists(), f"{source} does not exist.")
+    read_file = partial(_file, by_image=by_image, note=note)
+    with reading(location, source):
         require(location.is_dir() or location.is_file(), f"{source} is not a regular file. Save the records to one.")
-        yield from _folder(location, source) if location.is_dir() else _file(location, source)
+        yield from read_folder(location, source, read_file, note) if location.is_dir() else read_file(location, source)
+
+
+def each_input(inputs: Inputs) -> Iterator[str | Record]:
+    """The paths and the records that a caller has given. A dataset or a data frame gives its rows."""
+    given: Any = inputs
+    if isinstance(given, Mapping) and given and all(hasattr(split, "features") for split in given.values()):
+        raise MMDecodeError(f"This dataset has splits. Give one, as in dataset[{next(iter(given))!r}].")
+    if hasattr(given, "itertuples"):
+        columns = [*map(str, given.columns)]
+        given = (dict(zip(columns, row, strict=True)) for row in given.itertuples(index=False))
+    for number, item in enumerate([given] if isinstance(given, str | os.PathLike | Mapping) else given, 1):
+        if isinstance(item, Record | Mapping):
+            yield item if isinstance(item, Record) else Record(dict(item), "records", number)
+        else:
+            require(isinstance(item, str | os.PathLike), f"An input is a path or a record, not {item!r:.40}.")
+            yield os.fspath(item)
+
+
+@contextmanager
+def reading(path: Path, source: str) -> Iterator[None]:
+    """Turns what goes wrong while a file is read into an error that names it."""
+    try:
+        require(path.exists(), f"{source} does not exist.")
+        yield
     except OSError as error:
         raise MMDecodeError(f"Cannot read {error.filename or source}: {error.strerror or error}.") from None
     except UnicodeError as error:
+        if path.is_file() and getattr(error, "encoding", "") in ("utf-8", "charmap"):
+            raise undecodable(path) from None
         raise MMDecodeError(f"{source} is damaged or cut short: {error}.") from None
 
 
-def _file(path: Path, source: str) -> Iterator[Record]:
+def is_binary_table(path: Path) -> bool:
+    return _magic(path).startswith((_ZIP, *_COLUMNAR, *_REFUSED))
+
+
+def _magic(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(8)
+
+
+def _file(path: Path, source: str, by_image: bool, note: Note) -> Iterator[Record]:
     if is_image_name(path.name):
         yield Record({"image": path.name}, source, 1)
         return
-    with path.open("rb") as file:
-        magic = file.read(4)
+    records = _by_content(path, source, by_image, note)
+    yield from _with_captions(records) if path.name in METADATA else records
+
+
+def _by_content(path: Path, source: str, by_image: bool, note: Note) -> Iterator[Record]:
+    magic = _magic(path)
     for start, cause in _REFUSED.items():
         require(not magic.startswith(start), f"{source} is {cause}.")
-    if magic == b"PAR1":
-        yield from _parquet(path, source)
-    elif _is_mme(path) and not _is_results(path):
-        yield from _mme_questions(path, path.parent, source)
-    else:
+    if magic.startswith(_COLUMNAR):
+        yield from columnar.read_columnar(path, source, magic)
+    elif magic.startswith(_ZIP):
+        yield from with_shared_images(partial(read_workbook, path, source, note))
+    elif is_image_file(path):
+        yield Record({"image": path.name}, source, 1)
+    elif mme.is_mme(path) and not mme.is_results(path):
+        yield from mme.read_questions(path, path.parent, source)
+    elif _is_json(path):
         with open_text(path) as text:
-            opening = text.read(4096).lstrip()
-            text.seek(0)
-            # A table's title may be in brackets too.
-            is_json = opening.startswith("{") or (opening[:1] == "[" and opening[1:].lstrip()[:1] in '{["]')
-            named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-            yield from read_json(text, source) if is_json or named_json else read_table(text, source)
-
-
-def _parquet(path: Path, source: str) -> Iterator[Record]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise MMDecodeError(f"{source} is a Parquet file, which needs `pip install pyarrow`.") from None
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(batch_size=64) for row in batch.to_pylist())
-            yield from (Record(row, source, number) for number, row in enumerate(rows, 1))
-    except pyarrow.ArrowException as error:
-        raise MMDecodeError(f"{source} is damaged or cut short: {error}") from None
-
-
-def _folder(folder: Path, source: str) -> Iterator[Record]:
-    tables = [path for path in walk(folder) if _is_mme(path)]
-    # MME's download holds its questions twice: beside the images, and as templates for the results.
-    if questions := [path for path in tables if not _is_results(path)]:
-        for path in questions:
-            yield from _mme_questions(path, folder, os.path.join(source, path.relative_to(folder)))
-    elif tables:
-        for path in tables:
-            yield from _file(path, os.path.join(source, path.relative_to(folder)))
+            yield from map(from_sample_log, read_json(text, source, by_image, note))
     else:
-        images = (path for path in walk(folder) if is_image_name(path.name))
-        for number, path in enumerate(images, 1):
-            yield Record({"image": path.relative_to(folder).as_posix()}, source, number)
+        yield from with_shared_images(partial(_table, path, source))
 
 
-def _opening_cells(path: Path) -> list[str]:
-    with suppress(MMDecodeError, UnicodeError), open_text(path) as text:
-        return next((cells for _, cells in split_tabs(islice(text, 8))), [])
-    return []
-
-
-def _is_mme(path: Path) -> bool:
-    """Whether this is a text file that starts with a question and its label, or with an image and then those."""
-    cells = _opening_cells(path) if path.suffix.lower() == ".txt" and path.is_file() else []
-    label = cells[2:3] if cells and is_image_name(cells[0]) else cells[1:2]
-    return [cell.lower() for cell in label] in (["yes"], ["no"])
-
-
-def _is_results(path: Path) -> bool:
-    return is_image_name(_opening_cells(path)[0])
-
-
-def _mme_questions(path: Path, root: Path, source: str) -> Iterator[Record]:
-    """One image's questions. The image has the file's name, and lies beside it or in `../images`."""
-    subtask = path.parent / os.pardir if path.absolute().parent.name == _MME_QUESTIONS else path.parent
-    folder = subtask / "images" if subtask != path.parent else subtask
-    image = Path(os.path.relpath(find_image(path.stem, folder) or folder / f"{path.stem}.jpg", root)).as_posix()
-    category = os.path.basename(os.path.abspath(subtask))
+def _is_json(path: Path) -> bool:
+    if path.suffix.lower() in JSON_SUFFIXES:
+        return True
     with open_text(path) as text:
-        for line, cells in split_tabs(text):
-            require(
-                len(cells) > 1 and not any(cells[2:]), f"{source}, line {line}: expected a question, a tab and a label."
-            )
-            yield Record({"image": image, "question": cells[0], "label": cells[1], "category": category}, source, line)
+        opening = text.read(4096).lstrip()
+    # A table's title may be in brackets too.
+    return opening.startswith("{") or (opening[:1] == "[" and opening[1:].lstrip()[:1] in '{["]')
+
+
+def _table(path: Path, source: str) -> Iterator[Record]:
+    with open_text(path) as text:
+        yield from read_table(text, source)
+
+
+def _with_captions(rows: Iterator[Record]) -> Iterator[Record]:
+    """In an image folder's metadata, `text` is the caption, and so is the `prompt` that a picture was drawn from."""
+    captions: tuple[str, ...] | None = None
+    for row in rows:
+        if captions is None:
+            is_drawn = "seed" in row.fields and "record" not in row.fields
+            is_caption = {"text": "?" not in str(row.fields.get("text")), "prompt": is_drawn}
+            captions = tuple(name for name in is_caption if is_caption[name] and "file_name" in row.fields)
+        yield replace(row, captions=captions)

@@ -3,6 +3,7 @@
 import csv
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import PurePath
 from typing import TextIO
@@ -13,14 +14,16 @@ from mmdecode.records.photos import is_image_name
 
 Row = tuple[int, list[str]]  # a line number and the cells that start on it
 
+MAX_LINE = 2**26  # characters, which leaves room for images in base64
 _DELIMITERS = "\t,;|"
 _HEAD = 50  # lines in which the header is looked for
 _POSITIONS = ("image", "question", "label", "answer")  # of a table without a header, as in MME's results
 
 
 def read_table(text: TextIO, source: str) -> Iterator[Record]:
-    head = list(islice(text, _HEAD))
-    lines = chain(head, text)
+    rest = _lines(text, source)
+    head = list(islice(rest, _HEAD))
+    lines = chain(head, rest)
     samples = {delimiter: _sample(head, delimiter) for delimiter in _DELIMITERS}
     delimiter = max(samples, key=lambda delimiter: _fitness(samples[delimiter]))
     if not (rows := samples[delimiter]):
@@ -36,6 +39,24 @@ def read_table(text: TextIO, source: str) -> Iterator[Record]:
         if delimiter == "\t"
         else _rows(lines, delimiter, source, start)
     )
+    yield from _without_header(body, source)
+
+
+def read_rows(rows: Iterator[Row], source: str) -> Iterator[Record]:
+    """The records of a table that is split into cells already."""
+    head = [(line, _trimmed(cells)) for line, cells in islice(rows, _HEAD)]
+    start, first = _first_row(head)
+    body = chain((row for row in head if row[0] >= start), rows)
+    yield from _without_header(body, source) if is_image_name(first[0]) else _with_header(body, source)
+
+
+def _lines(text: TextIO, source: str) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(text.readline, MAX_LINE + 1), ""), 1):
+        require(len(line) <= MAX_LINE, f"{source}, line {number} is past the limit of {MAX_LINE:,} characters.")
+        yield line
+
+
+def _without_header(body: Iterable[Row], source: str) -> Iterator[Record]:
     for line, cells in body:
         require(
             len(cells) <= len(_POSITIONS)
@@ -69,6 +90,8 @@ def _trimmed(cells: list[str], least: int = 0) -> list[str]:
 
 def _rows(lines: Iterable[str], delimiter: str, source: str, start: int = 1, strict: bool = True) -> Iterator[Row]:
     """The rows from line `start` that are not blank."""
+    # The limit is the whole process's, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     reader = csv.reader(islice(lines, start - 1, None), delimiter=delimiter, skipinitialspace=True, strict=strict)
     line = start
     try:

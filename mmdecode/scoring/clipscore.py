@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tqdm import tqdm
 
 from mmdecode.errors import ImageError, require
-from mmdecode.records.photos import find_image
+from mmdecode.records.photos import content_of, find_image
 from mmdecode.scoring.benchmark import Benchmark, Column, Settings, Tally, Totals, ratio
 from mmdecode.scoring.chair import by_photo, style, style_metrics, with_photos
 from mmdecode.scoring.coco import Annotations
@@ -73,8 +73,8 @@ class ClipScore(Benchmark):
 
     def _image(self, entry: Entry) -> Path | bytes:
         image = (entry.image.get("bytes") or entry.image.get("path")) if isinstance(entry.image, dict) else entry.image
-        if isinstance(image, bytes):
-            return image
+        if (content := content_of(image)) is not None:
+            return content
         origin = Path(entry.origin)
         near = [origin, origin.parent, origin.parent / "images", Path()]
         folders = paths(self.settings.images) or near

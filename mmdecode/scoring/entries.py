@@ -17,7 +17,8 @@ from mmdecode.errors import MMDecodeError, require
 from mmdecode.records import Fields, Record, read_records
 from mmdecode.records.encoding import open_text
 from mmdecode.records.fields import is_blank, plain
-from mmdecode.records.photos import is_image_name
+from mmdecode.records.photos import content_of, is_image_name
+from mmdecode.utils.reasoning import without_reasoning
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike] | None
@@ -63,9 +64,11 @@ class Entry:
 
     @property
     def cut_off(self) -> bool | None:
-        """Whether the answer ran into the token limit, if the record says."""
+        """Whether the answer breaks off at the token limit, if the record says."""
         stats = self.record.fields.get("stats")
-        return stats["finish_reason"] == "length" if isinstance(stats, dict) and "finish_reason" in stats else None
+        if not isinstance(stats, dict) or "finish_reason" not in stats:
+            return None
+        return stats["finish_reason"] == "length" and "trimmed" not in self.record.fields
 
     def __str__(self) -> str:
         name = f"id {self.id}" if self.id is not None else self.photo
@@ -78,8 +81,8 @@ def photo_key(image: Any) -> str | None:
         return " ".join(filter(None, map(photo_key, image))) or None
     if isinstance(image, Mapping):
         return photo_key(image.get("path") or image.get("bytes"))
-    if isinstance(image, bytes):
-        return hashlib.blake2b(image, digest_size=8).hexdigest()
+    if (content := content_of(image)) is not None:
+        return hashlib.blake2b(content, digest_size=8).hexdigest()
     if is_blank(image):
         return None
     name = str(image).strip().replace("\\", "/").rpartition("/")[2].lower()
@@ -109,7 +112,7 @@ def as_answer(record: Record, fields: Fields) -> Entry | None:
     if answer is None:
         return None
     require(not isinstance(answer, list | dict), f"{record.where}: the answer must be text, not {answer!r:.40}.")
-    return replace(_entry(record, fields, fields.get(record, "label")), answer=str(answer))
+    return replace(_entry(record, fields, fields.get(record, "label")), answer=without_reasoning(str(answer)))
 
 
 def _entry(record: Record, fields: Fields, label: Any) -> Entry:

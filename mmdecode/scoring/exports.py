@@ -10,6 +10,7 @@ from mmdecode.errors import require, unknown
 from mmdecode.scoring import tables
 from mmdecode.scoring.scorers import lookup
 from mmdecode.scoring.tables import Cell, Table
+from mmdecode.utils.spreadsheets import inert
 from mmdecode.utils.terminal import visible
 
 FORMATS = ("text", "markdown", "csv", "latex")
@@ -144,10 +145,7 @@ def _csv(records: Sequence[Mapping[str, Any]]) -> str:
     writer = csv.DictWriter(text, list({key: None for record in records for key in record}), lineterminator="\n")
     writer.writeheader()
     for record in records:
-        writer.writerow({key: _inert(value) if isinstance(value, str) else value for key, value in record.items()})
+        writer.writerow(
+            {key: inert(visible(value)) if isinstance(value, str) else value for key, value in record.items()}
+        )
     return text.getvalue().removesuffix("\n")
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula. Some split a line at its semicolons first."""
-    return re.sub(r"""(^|;)(?=[\s"]*[=+\-@])""", r"\1'", visible(text))

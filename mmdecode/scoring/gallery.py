@@ -1,22 +1,18 @@
 """The report's photos, each with what the sets said about it."""
 
-import base64
-import io
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmdecode.errors import ImageError
 from mmdecode.scoring.benchmark import Benchmark
 from mmdecode.scoring.claims import Claim, claims
 from mmdecode.scoring.entries import Entry
 from mmdecode.scoring.sets import Answers
 from mmdecode.scoring.words import Mention
-from mmdecode.utils.images import open_image
+from mmdecode.utils.pages import thumbnail
 
-_THUMBNAIL = (400, 400)
 _QUESTIONS_SHOWN = 18  # per photo: POPE's three variants
 
 
@@ -47,7 +43,7 @@ def cards(benchmark: Benchmark, sets: Sequence[Answers], limit: int) -> list[dic
         shown = sorted(sorted(asked, key=lambda number: -interest[number])[:_QUESTIONS_SHOWN])
         card = {
             "name": Path(first.image).name if isinstance(first.image, str) else first.photo or first.record.where,
-            "picture": _thumbnail(first.image),
+            "picture": thumbnail(first.image),
             "captions": [_captions(benchmark, sets, number) for number in numbers if number not in asked],
             "questions": [
                 (questions[number], [(own.entries[number], benchmark.says(own.entries[number])) for own in sets])
@@ -94,17 +90,3 @@ def _pieces(text: str, mentions: Sequence[Mention], doubtful: Sequence[Claim]) -
         ending = [claim for claim in covering if claim.end == end]
         pieces.append(Piece(text[start:end], mention, bool(covering), ending))
     return pieces
-
-
-def _thumbnail(image: Any) -> str | None:
-    if image is None:
-        return None
-    try:
-        picture = open_image(image)
-    except ImageError:
-        return None
-    picture.thumbnail(_THUMBNAIL)
-    picture.info.clear()  # a report is passed on, and a photo's comment need not be
-    buffer = io.BytesIO()
-    picture.save(buffer, "JPEG", quality=78)
-    return base64.b64encode(buffer.getvalue()).decode()

@@ -8,6 +8,10 @@ from dataclasses import replace
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.scoring.entries import Entry
 
+_INSTRUCTION = re.compile(
+    r"\n|\b(?:please )?(?:answer|reply|respond) (?:yes|th(?:e|is) question|with|in)\b", re.IGNORECASE
+)
+
 
 def _wording(question: str) -> str:
     """POPE's first edition has "imange", and later files correct it."""
@@ -16,13 +20,18 @@ def _wording(question: str) -> str:
 
 def gist(question: str) -> str:
     """Without the instructions that follow it."""
-    return _wording(question.partition("?")[0])
+    return _wording(question.partition("?")[0] if "?" in question else _unmarked(question))
+
+
+def _unmarked(question: str) -> str:
+    """A question that lacks its question mark, as five of MME's do, ends where an instruction begins."""
+    return _INSTRUCTION.split(question.strip(), maxsplit=1)[0].rstrip(" .") or question
 
 
 def _same_question(answer: Entry, label: Entry) -> bool:
     """A prompt may wrap the question in instructions, and so may a file of labels."""
     asked, labelled = _wording(answer.question), _wording(label.question)
-    core = labelled[: labelled.rfind("?") + 1] or labelled
+    core = labelled[: labelled.rfind("?") + 1] or _wording(_unmarked(label.question))
     return not asked or not labelled or core in asked or asked in labelled
 
 

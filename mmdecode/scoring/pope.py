@@ -19,7 +19,7 @@ from mmdecode.utils.ranking import auroc
 
 _VARIANTS = ("adversarial", "random", "popular")  # in the order of LLaVA's offsets
 _OFFSET = 10_000_000
-_TABLES = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
+_TABLES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx", ".parquet")
 
 
 class Pope(Benchmark):
@@ -54,13 +54,20 @@ class Pope(Benchmark):
             ]
         return [replace(entry, label=yes_or_no(entry)) for entry in entries]
 
+    def groups(self, entry: Entry) -> tuple[str, ...]:
+        """VLMEvalKit keeps a question once, and lists the variants that share it."""
+        listed = entry.group.split(",")
+        return tuple(listed) if set(listed) <= set(_VARIANTS) else super().groups(entry)
+
     def subject(self, entry: Entry) -> tuple[str, ...] | None:
         """A group may be just a file's name, and two systems' files still answer the same questions."""
         return super().subject(replace(entry, group=_variant(entry) or str(entry.get("category") or "")))
 
     def comparable(self, answers: Sequence[Entry], questions: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
         # A file's name is no variant, and would keep the answers of one from the questions of another.
-        asked = [entry if entry.group in _VARIANTS else replace(entry, group="") for entry in questions]
+        asked = [
+            entry if set(entry.group.split(",")) <= set(_VARIANTS) else replace(entry, group="") for entry in questions
+        ]
         given = [replace(entry, group=_variant(entry)) for entry in answers]
         if _has_offsets(given, asked):
             return list(map(_without_offset, given)), asked
@@ -99,6 +106,10 @@ class Pope(Benchmark):
 
 
 def _variant(entry: Entry) -> str:
+    """One variant, or several with commas between them."""
+    listed = set(re.findall("[a-z]+", str(entry.get("category") or "").lower()))
+    if listed and listed <= set(_VARIANTS):
+        return ",".join(sorted(listed))
     for name in (str(entry.get("category") or ""), PurePath(entry.origin).stem):
         if len(named := set(re.findall("[a-z]+", name.lower())) & set(_VARIANTS)) == 1:
             return named.pop()

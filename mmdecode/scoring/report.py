@@ -4,15 +4,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
-
 from mmdecode.scoring.benchmark import Benchmark
 from mmdecode.scoring.gallery import cards
 from mmdecode.scoring.plot import recall_plot, scatter
 from mmdecode.scoring.sets import Answers
 from mmdecode.scoring.tables import COSTS, headline, pairings, present, relative, seeds_legend, side_by_side, verdict
+from mmdecode.utils.pages import template
 
 SIGNATURE = b'<meta name="generator" content="mmdecode'
+_PACKAGE = "mmdecode.scoring"
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
@@ -20,7 +20,7 @@ def render(result: Mapping[str, Any], benchmark: Benchmark, sets: Sequence[Answe
     rows, spoken = result["sets"], [own for own in sets if "answers" in own.about]
     shown = cards(benchmark, spoken, gallery)
     written = [row for card in shown for captions in card["captions"] for row in captions["rows"]]
-    return _template("report.html.jinja").render(
+    return template(_PACKAGE, "report.html.jinja").render(
         result,
         title=benchmark.title,
         columns=present(benchmark.columns, [row["scores"] for row in rows]),
@@ -43,16 +43,7 @@ def recall_svg(result: Mapping[str, Any]) -> str:
     """The plot of CHAIRi against recall as a file of its own. Empty for another benchmark."""
     recall = recall_plot(result)
     return (
-        _NOT_XML.sub("\N{REPLACEMENT CHARACTER}", _template("recall.svg.jinja").render(recall=recall)) if recall else ""
+        _NOT_XML.sub("\N{REPLACEMENT CHARACTER}", template(_PACKAGE, "recall.svg.jinja").render(recall=recall))
+        if recall
+        else ""
     )
-
-
-def _template(name: str) -> Template:
-    environment = Environment(
-        loader=PackageLoader("mmdecode.scoring", ""),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template(name)

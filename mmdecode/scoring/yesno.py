@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from mmdecode.errors import unknown
+from mmdecode.utils.reasoning import without_reasoning
 
 # (answer, question, label) -> True for yes, False for no, None for neither
 Parser = Callable[[str, str, bool], bool | None]
@@ -18,7 +19,6 @@ _ALONE = {
     **dict.fromkeys(("n", "false", "incorrect"), False),
 }
 _VERDICT = "|".join(_WORDS)
-_THOUGHT = re.compile(r"<think>.*?</think>", re.S)
 _FILLER = re.compile(r"</?\w+>|\byes ?(?:or|and|/) ?no\b|\bno doubt\b|\bnot only\b|[*_`\"“”]")
 _OPENING = re.compile(rf"\W*(?:(?:assistant|answer|a)\s*:\W*)*({_VERDICT})\b(?![-']\w| (?:idea|clue|way to)\b)")
 _STATED = re.compile(rf"\b(?:answer\b[^.,:;]{{0,40}}?(?:\bis|\bbe|:)|say)\W*({_VERDICT})\b")
@@ -40,7 +40,7 @@ _FRAME = re.compile(
 def person(answer: str, question: str = "") -> bool | None:
     """An explicit yes or no decides. Failing that, the first clause about the question's subject does."""
     text = answer.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
-    text = _FILLER.sub(" ", _without_thoughts(text))
+    text = _FILLER.sub(" ", without_reasoning(text))
     if (word := text.strip(" \t\r\n.!,'()[]")) in _ALONE:
         return _ALONE[word]
     if found := _OPENING.match(text) or _STATED.search(text) or _BARE.search(text):
@@ -57,12 +57,6 @@ def person(answer: str, question: str = "") -> bool | None:
         return False
     # "There is a cat" does not say whether there is a dog.
     return True if _SHORT_CLAIM.fullmatch(clause) or (_CLAIM.search(clause) and (about or not subject)) else None
-
-
-def _without_thoughts(text: str) -> str:
-    """Searches only up to the last closing tag. After it, every opening tag would be followed to the end in vain."""
-    before, closing, after = text.rpartition("</think>")
-    return _THOUGHT.sub(" ", before + closing) + after
 
 
 def _stems(text: str) -> set[str]:

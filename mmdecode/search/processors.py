@@ -9,7 +9,7 @@ from transformers import generation
 from mmdecode.core.host import send
 from mmdecode.core.model import Adapter
 from mmdecode.core.params import SamplingParams
-from mmdecode.core.penalties import CountPenalties, LogitBias, StopText
+from mmdecode.core.penalties import CountPenalties, LogitBias, StopAtLoop, StopText
 from mmdecode.core.processors import HFProcessors
 from mmdecode.core.prompt import Prompt
 from mmdecode.errors import require
@@ -49,8 +49,10 @@ def own_rules(params: SamplingParams, prompt: Prompt, adapter: Adapter) -> tuple
         processors.append(LogitBias(send(list(bias), adapter.device), send(list(bias.values()), adapter.device)))
     if params.frequency_penalty or params.presence_penalty:
         processors.append(CountPenalties(params.frequency_penalty, params.presence_penalty, len(prompt.ids)))
-    stop = StopText(params.stop, adapter.detokenize, prompt)
-    return processors, [stop] if params.stop else []
+    criteria: list[Any] = [StopText(params.stop, adapter.detokenize, prompt)] if params.stop else []
+    if params.trimmer is not None:
+        criteria.append(StopAtLoop(params.trimmer, adapter.detokenize, len(prompt.ids)))
+    return processors, criteria
 
 
 @lru_cache(maxsize=256)

@@ -47,6 +47,7 @@ _AS_IN_ASK = {
     "regex",
     "choices",
     "num_beams",
+    "whole_sentences",
 }
 
 

@@ -180,6 +180,7 @@ class ChatRequest(Generation):
     choices: list[str] | None = None
     num_beams: int | None = Field(None, ge=1, le=MAX_BEAMS)
     max_side: int | None = Field(None, ge=16)
+    whole_sentences: bool | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

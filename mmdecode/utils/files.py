@@ -43,10 +43,13 @@ def naming_errors(path: Path, advice: str = "") -> Iterator[None]:
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str], *, folder: Path | None = None, advice: str = "") -> Iterator[Path]:
+def atomic_write(
+    path: str | os.PathLike[str], *, folder: Path | None = None, advice: str = "", replace: bool = True
+) -> Iterator[Path]:
     """Gives a scratch path to write to, which replaces `path` once the block has ended without an error.
 
     The scratch file lies beside `path`, or in a `folder` on the same disk. `advice` ends the message of an error.
+    Without `replace`, a file that is there by then is a `FileExistsError`.
     """
     target = Path(path)
     # A name of its own, since several threads or machines may write the same file at once.
@@ -58,10 +61,19 @@ def atomic_write(path: str | os.PathLike[str], *, folder: Path | None = None, ad
                 os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
             with suppress(OSError):  # there may be no old file, and some disks have no permissions
                 shutil.copymode(target, scratch)
-            scratch.replace(target)
+            scratch.replace(target) if replace else _rename_new(scratch, target)
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+def _rename_new(scratch: Path, target: Path) -> None:
+    try:
+        os.link(scratch, target)  # unlike a rename, it never takes another file's place
+    except OSError:  # some disks have no links
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
+        scratch.replace(target)
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

@@ -5,21 +5,27 @@ import io
 import os
 import re
 import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from mmdecode.errors import ImageError
+from mmdecode.errors import ImageError, warn
+from mmdecode.utils.pixels import as_shown
 
 ImageLike = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | IO[bytes]
 
 MAX_PIXELS = 150_000_000
-DAMAGED = (OSError, SyntaxError, ValueError, EOFError, TypeError, struct.error)  # what Pillow's readers raise
+# What the readers of Pillow and its plug-ins raise.
+DAMAGED = (OSError, SyntaxError, ValueError, EOFError, TypeError, struct.error, LookupError, RuntimeError)
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_HEIC = re.compile(rb"(?s)....ftyp(?:hei[cxms]|hev[cxms]|m[is]f1)")
+_OF_SEVERAL_FRAMES = ("GIF", "PNG", "TIFF", "WEBP", "AVIF")  # a phone's JPEG and HEIC hold previews and depth maps
+_NO_PICTURES = ("EPS", "WMF", "MPEG", "HDF5", "GRIB", "BUFR")  # Pillow knows them, but cannot decode them itself
 
 
 def is_data_url(image: object) -> bool:
@@ -58,7 +64,9 @@ def open_image(image: ImageLike) -> Image.Image:
         if isinstance(image, Image.Image):
             return _to_rgb(image, name)
         source = Path(image).expanduser() if isinstance(image, str | os.PathLike) else image
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as opened:
+        with _open(io.BytesIO(source) if isinstance(source, bytes) else source, name) as opened:
+            if opened.format in _OF_SEVERAL_FRAMES and _has_more_frames(opened):
+                warn(f"{name} has several frames or pages, and only the first is shown. Save the others as images.")
             return _to_rgb(opened, name)
     except ImageError:
         raise
@@ -75,6 +83,50 @@ def open_image(image: ImageLike) -> Image.Image:
         raise _too_large(name) from None
     except DAMAGED as error:
         raise ImageError(f"{name} is truncated or damaged: {error}") from None
+
+
+def is_readable(path: Path) -> bool:
+    """Whether a file begins as a picture does. Nothing is decoded."""
+    try:
+        with _open(path, "") as opened:
+            return opened.format not in _NO_PICTURES
+    except (ImageError, Image.DecompressionBombError):  # a picture, whose own error will be told
+        return True
+    except DAMAGED:
+        return False
+
+
+def _open(source: Path | IO[bytes], name: str) -> Image.Image:
+    try:
+        return Image.open(source)
+    except UnidentifiedImageError:
+        if not _HEIC.match(_start(source)):
+            raise
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise ImageError(f"{name} is in HEIC format. To read it, run: pip install pillow-heif") from None
+    # Registering the plug-in would change what `Image.open` does for the rest of the program.
+    opened: Image.Image = HeifImageFile(source)
+    return opened
+
+
+def _start(source: Path | IO[bytes]) -> bytes:
+    if isinstance(source, Path):
+        with source.open("rb") as file:
+            return file.read(12)
+    with suppress(OSError, AttributeError):
+        source.seek(0)
+        start = source.read(12)
+        source.seek(0)
+        return start
+    return b""
+
+
+def _has_more_frames(image: Image.Image) -> bool:
+    with suppress(*DAMAGED):
+        return bool(getattr(image, "is_animated", False))
+    return False
 
 
 def _from_array(array: NDArray[Any]) -> Image.Image:
@@ -114,17 +166,4 @@ def _to_rgb(image: Image.Image, name: str) -> Image.Image:
         raise _too_large(name)
     if not image.width or not image.height:
         raise ImageError(f"{name} has no pixels.")
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _to_8_bits(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """PIL would clip deep grey values at 255. Modes I and F state no range, so the values decide."""
-    values = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
-    ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535) if image.mode == "F" else (255, 65535)
-    white = next((top for top in ranges if values.max() <= top), values.max())
-    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+    return as_shown(image, lambda finding: warn(f"{name} {finding}."))

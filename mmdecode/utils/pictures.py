@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
 from mmdecode.errors import MMDecodeError, require
-from mmdecode.utils.files import atomic_write, naming_errors
+from mmdecode.utils.files import atomic_write
+from mmdecode.utils.images import DAMAGED
 
 VERSION = 1  # of the record in a PNG
 _SHEET_SIDE = 4096  # pixels that the tiles of a sheet share
@@ -49,16 +51,20 @@ def save_png(image: Image.Image, path: Path, record: Mapping[str, Any], overwrit
     check_target(path, overwrite)
     content = png_bytes(image, record)
     path.parent.mkdir(parents=True, exist_ok=True)
-    if overwrite:  # the old picture stays until the new one is whole
-        with atomic_write(path) as scratch:
+    try:
+        with atomic_write(path, replace=overwrite) as scratch:
             scratch.write_bytes(content)
-        return
-    with naming_errors(path):
-        try:
-            with path.open("xb") as file:
-                file.write(content)
-        except FileExistsError:
-            raise _taken(path) from None
+    except FileExistsError:
+        raise _taken(path) from None
+
+
+def stored_record(path: Path) -> dict[str, Any] | None:
+    """What `save_png` stored in a file. `None` for any other file, and for a damaged one."""
+    with suppress(*DAMAGED, Image.DecompressionBombError), Image.open(path, formats=["PNG"]) as image:
+        record = json.loads(image.info["mmdecode"])
+        image.verify()
+        return record if isinstance(record, dict) else None
+    return None
 
 
 def tile(image: Image.Image, count: int) -> Image.Image:

@@ -109,7 +109,8 @@ class _Verification:
         stop = span.stop if row.finished else tokens.sentence_stop(self.adapter, row.tokens, span)
         text = tokens.text_of(self.adapter, row.tokens, slice(span.start, stop))
         written = list(sentences.split(text))
-        if row.stats.finish_reason == "length" and not self.method.mark:
+        may_loop = row.stats.finish_reason == "stop" and row.request.params.trimmer is not None
+        if (row.ran_out or may_loop) and not self.method.mark:
             yield from self._add(written[:-1], stop)
             yield from self._add_cut_off("".join(written[-1:]), stop)
         else:

@@ -4,9 +4,10 @@ import pytest
 
 import mmdecode as mm
 from mmdecode.api.messages import MAX_PROMPT_CHARACTERS, conversation
+from mmdecode.jobs.questions import read_question
 from mmdecode.jobs.settings import Settings
-from mmdecode.jobs.tasks import question_of
 from mmdecode.records import Record
+from mmdecode.records.columns import Columns
 from mmdecode.scoring.entries import photo_key
 from mmdecode.scoring.yesno import person
 from tests.support import tiny
@@ -16,7 +17,7 @@ SIZE = 100_000
 
 
 def question(text):
-    return question_of(Record({"question": text}, "records", 1), Settings())
+    return read_question(Record({"question": text}, "records", 1), Settings(), Columns(None)).text
 
 
 def scored(**fields):

@@ -15,12 +15,13 @@ from torch import Tensor
 from transformers import GenerationMixin, PreTrainedConfig
 
 from mmdecode import compat
+from mmdecode.adapters.chat_template import Messages, plain_text
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.generic import stepping
 from mmdecode.adapters.generic.batches import split_images
 from mmdecode.adapters.generic.inputs import PIXELS, is_per_token, parameters, realigned, refuse_other_media, runs
 from mmdecode.adapters.generic.visual import Images, image_inputs, is_one_picture
-from mmdecode.adapters.vision import Messages, VisionAdapter, plain_text, unpadded
+from mmdecode.adapters.vision import VisionAdapter, unpadded
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.model import Runtime
 from mmdecode.core.past import Past

@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -9,7 +10,7 @@ from mmdecode.cli import flags
 from mmdecode.cli.imports import heavy_imports
 from mmdecode.defaults import DEFAULT_MODEL, DETAILED_PROMPT, FEWEST_TO_CALIBRATE, MOST_TO_CALIBRATE
 from mmdecode.errors import require
-from mmdecode.records import read_records
+from mmdecode.records.folders import is_image_file, walk
 from mmdecode.utils.images import open_image
 from mmdecode.utils.terminal import printable
 
@@ -59,4 +60,4 @@ def command(
 def _photos(path: str) -> list[str]:
     if not os.path.isdir(path):
         return [path]
-    return [os.path.join(path, record.fields["image"]) for record in read_records(path)]
+    return [str(file) for file in walk(Path(path)) if is_image_file(file)]

@@ -79,6 +79,14 @@ def command(
     max_side: flags.MaxSide = None,
     num_beams: flags.NumBeams = None,
     repetition_penalty: flags.RepetitionPenalty = None,
+    no_repeat_ngram_size: flags.NoRepeatNgramSize = None,
+    min_new_tokens: flags.MinNewTokens = None,
+    min_p: flags.MinP = None,
+    length_penalty: flags.LengthPenalty = None,
+    whole_sentences: flags.WholeSentences = False,
+    frequency_penalty: flags.FrequencyPenalty = None,
+    presence_penalty: flags.PresencePenalty = None,
+    stop: flags.Stop = None,
     batch_size: flags.BatchSize = Settings.batch_size,
     cache_mb: Annotated[
         int, Option(min=1, metavar="N", help="Memory for encoded images. Each set has half as much for cached prompts.")
@@ -101,6 +109,7 @@ def command(
     require(sets or answers, "Give something to compare, as in --with vcd or --answers theirs.jsonl.")
     _refuse_expanded_sweeps(inputs or [])
     arguments |= {"inputs": inputs or None, "answers": _named(answers or []), "seeds": _seeds(seeds)}
+    arguments["stop"] = stop or None
     result = compare(**arguments)
     if not result:  # under `accelerate launch`, the first process speaks for all
         return

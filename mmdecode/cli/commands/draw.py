@@ -1,43 +1,18 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
-from itertools import count as naturals
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+from tqdm import tqdm
 from typer import Argument, Option
 
 from mmdecode.cli import flags
 from mmdecode.cli.imports import heavy_imports
 from mmdecode.defaults import DEFAULT_PAINTER
 from mmdecode.errors import require
-from mmdecode.records.encoding import open_text
-from mmdecode.utils.pictures import check_target, contact_sheet, save_png, tile
-from mmdecode.utils.templates import fill
+from mmdecode.jobs.picture_batch import draw_batch
 from mmdecode.utils.terminal import printable
-
-MAX_PICTURES = 50_000
-_MAX_FILE_BYTES = 2**26
-
-
-def _read_prompts(path: Path) -> list[str]:
-    require(path.is_file(), f"The file of prompts {str(path)!r} does not exist.")
-    require(path.stat().st_size <= _MAX_FILE_BYTES, f"{str(path)!r} is past the limit of {_MAX_FILE_BYTES >> 20} MB.")
-    with open_text(path) as lines:
-        prompts = [line.strip() for line in lines if line.strip()]
-    require(prompts, f"{str(path)!r} holds no prompts. Write one on each line.")
-    return prompts
-
-
-def _files(output: Path, total: int) -> list[Path]:
-    """One per picture. If there are several, `output` itself is their contact sheet."""
-    numbers = (str(number).zfill(len(str(total))) for number in range(1, total + 1))
-    return [output] if total == 1 else [output.with_stem(f"{output.stem}-{number}") for number in numbers]
-
-
-def _names(first: Path) -> Iterator[Path]:
-    return (first.with_stem(f"{first.stem}_{number}") if number > 1 else first for number in naturals(1))
 
 
 def command(
@@ -45,10 +20,15 @@ def command(
         str | None, Argument(metavar="[PROMPT]", help="A text, or a class number or name; none if unconditional.")
     ] = None,
     output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="FILE.png", help="With several pictures: their sheet, beside FILE-1.png, ..."),
+        str | None,
+        Option(
+            "--output", "-o", metavar="DIR|FILE.png", help="A folder with an index; or the picture, or their sheet."
+        ),
     ] = None,
-    prompts: Annotated[Path | None, Option(metavar="FILE", help="A text file with one prompt on each line.")] = None,
+    prompts: Annotated[
+        str | None, Option(metavar="FILE", help="A prompt on each line; or JSON or a table, with a record for each.")
+    ] = None,
+    prompt_field: flags.Field = None,
     count: Annotated[int, Option("--count", "-n", min=1, metavar="N", help="Pictures of each prompt.")] = 1,
     model: flags.Model = DEFAULT_PAINTER,
     method: flags.Method = None,
@@ -74,68 +54,57 @@ def command(
     device: flags.Device = None,
     dtype: flags.Dtype = None,
     compile: flags.Compile = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace files that exist.")] = False,
+    overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Generate pictures from a prompt, a class or a file of prompts."""
+    """Generate pictures from a prompt, a class or a file of prompts. The same command resumes."""
+    given = dict(locals())
+    settings = {name: given[name] for name in given.keys() - {"prompt", "prompts", "method", "draft", "as_json"}}
     require(prompt is None or prompts is None, "Give a prompt or --prompts, not both.")
     require(prompt or prompts or model != DEFAULT_PAINTER, "Give a prompt, or a file of them with --prompts.")
-    given = [prompt] if prompts is None else [*_read_prompts(prompts)[:limit]]
-    wanted = [text and fill(prompt_template, text) for text in given]
-    total = len(wanted) * count
-    require(total <= MAX_PICTURES, f"That is {total:,} pictures, and the limit for one command is {MAX_PICTURES:,}.")
-    if output is None:
-        names = _names(Path("picture.png"))
-        output = next(name for name in names if not any(map(os.path.lexists, [name, *_files(name, total)])))
-    check_target(output := output.expanduser(), overwrite)
-    for file in (files := _files(output, total)):
-        check_target(file, overwrite)
-
-    def vacant(file: Path) -> Path:
-        """Another program may have taken the name while this picture was drawn."""
-        return file if overwrite else next(name for name in _names(file) if not os.path.lexists(name))
-
-    from tqdm import tqdm
-
+    require(prompts or prompt_field is None, "--prompt-field names a column of --prompts.")
+    is_one_file = prompts is None and count == 1 and output is not None and not output.endswith(("/", os.sep))
     with heavy_imports():
-        from mmdecode.api import load, specs
+        from mmdecode.utils.pictures import check_target
 
-    methods = specs.resolve(method)
-    painter = load(model, makes="image", device=device, dtype=dtype, **({"vae": vae} if vae else {}))
-    pictures = painter.draw_each(
-        wanted,
-        count=count,
-        seed=seed,
-        progress=True,
-        methods=methods,
-        draft="auto" if draft is None else draft,
-        guidance=guidance,
-        negative_prompt=negative_prompt,
-        size=size,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        iterations=iterations,
-        steps=steps,
-        batch_size=batch_size,
-        compile=compile,
-    )
-    tiles, tokens, passes = {}, 0, 0
-    for index, picture in pictures:
-        picture.save(file := vacant(files[index]), overwrite)
-        tiles[index], stats = tile(picture.image, total), picture.stats
-        tokens, passes = tokens + stats.new_tokens, passes + stats.passes
-        record = {"file": str(file), "prompt": picture.prompt, "seed": picture.seed, **picture.settings}
-        details = {"tokens": picture.tokens, "stats": dict(stats)}
-        tqdm.write(json.dumps(record | details) if as_json else printable(str(file)))
-    if total > 1:
-        captions = [f"{index + 1}: {wanted[index // count] or ''}".rstrip(": ") for index in range(total)]
-        sheet = contact_sheet([tiles[index] for index in range(total)], captions)
-        save_png(sheet, file := vacant(output), picture.settings, overwrite)
-        print(printable(str(file)), file=sys.stderr if as_json else sys.stdout)
-    notes = [
-        stats.runtime,
-        *[f"seed {picture.seed}"] * (total == 1),
-        *["approximate"] * picture.settings["approximate"],
-    ]
-    print(f"[{tokens} tokens in {passes} passes; {'; '.join(notes)}]", file=sys.stderr)
+        if is_one_file:
+            check_target(Path(str(output)).expanduser(), overwrite)
+        import mmdecode.api  # noqa: F401
+
+    report = _Report(as_json)
+    try:
+        drawn = draw_batch(
+            prompts or [prompt],
+            methods=method,
+            draft="auto" if draft is None else draft,
+            on_picture=report.add,
+            **settings,
+        )
+    except KeyboardInterrupt:
+        print("Stopped. The pictures so far are kept; the same command resumes.", file=sys.stderr)
+        raise
+    if drawn.output not in drawn.files:
+        print(printable(str(drawn.output)), file=sys.stderr if as_json else sys.stdout)
+    print(f"[{report.summary(len(drawn.files), drawn.resumed)}]", file=sys.stderr)
+
+
+class _Report:
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        self.tokens = self.passes = 0
+        self.last: Any = None
+
+    def add(self, file: Path, picture: Any) -> None:
+        self.tokens += picture.stats.new_tokens
+        self.passes += picture.stats.passes
+        self.last = picture
+        record = {"file": str(file), **picture.record(), "tokens": picture.tokens, "stats": dict(picture.stats)}
+        tqdm.write(json.dumps(record) if self.as_json else printable(str(file)))
+
+    def summary(self, total: int, resumed: int) -> str:
+        parts = [f"{resumed:,} of {total:,} pictures were there already"] if resumed else []
+        if self.last is not None:
+            parts += [f"{self.tokens} tokens in {self.passes} passes", self.last.stats.runtime]
+            parts += [f"seed {self.last.seed}"] if total == 1 else []
+            parts += ["approximate"] if self.last.settings["approximate"] else []
+        return "; ".join(parts)

@@ -4,16 +4,24 @@ from typer import Argument, Option
 
 from mmdecode.cli import flags
 from mmdecode.cli.options import read_options
+from mmdecode.cli.previews import preview_and_report
 from mmdecode.cli.running import run_and_report
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, DEFAULT_PROMPT
+from mmdecode.errors import require
+from mmdecode.jobs.previews import FIRST
 from mmdecode.jobs.settings import Settings
+
+_MOST_SHOWN = 20  # by --dry-run with --limit
 
 
 def command(
     inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="Folders of images; JSON, JSON lines, CSV, TSV or Parquet files.")
+        list[str], Argument(metavar="INPUT...", help="Folders of images; JSON, CSV, TSV, Excel or Parquet files.")
     ],
-    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="JSON lines, one per record.")],
+    output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="JSON lines, one per record.")] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check the inputs, and show the first prompts. No weights are loaded.")
+    ] = False,
     images: flags.Images = None,
     prompt: Annotated[
         str | None,
@@ -36,6 +44,11 @@ def command(
     max_side: flags.MaxSide = None,
     num_beams: flags.NumBeams = None,
     repetition_penalty: flags.RepetitionPenalty = None,
+    no_repeat_ngram_size: flags.NoRepeatNgramSize = None,
+    min_new_tokens: flags.MinNewTokens = None,
+    min_p: flags.MinP = None,
+    length_penalty: flags.LengthPenalty = None,
+    whole_sentences: flags.WholeSentences = False,
     frequency_penalty: flags.FrequencyPenalty = None,
     presence_penalty: flags.PresencePenalty = None,
     logit_bias: flags.LogitBias = None,
@@ -64,6 +77,12 @@ def command(
 ) -> None:
     """Answer a folder of images or files of questions. The same command resumes."""
     given = dict(locals())
-    settings = {name: given[name] for name in given.keys() - {"inputs", "output", "method", "as_json"}}
+    settings = {name: given[name] for name in given.keys() - {"inputs", "output", "dry_run", "method", "as_json"}}
     settings |= read_options(schema, choices, stop, logit_bias)
-    run_and_report(inputs, output, as_json, methods=method, **settings)
+    if dry_run:
+        preview_and_report(
+            inputs, as_json, first=min(limit, _MOST_SHOWN) if limit else FIRST, methods=method, **settings
+        )
+    else:
+        require(output, "Name a file for the answers with --output, or give --dry-run.")
+        run_and_report(inputs, str(output), as_json, methods=method, **settings)

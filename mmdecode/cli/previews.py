@@ -1,0 +1,45 @@
+"""What `--dry-run` prints."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from typer import Exit
+
+from mmdecode.jobs.previews import ShownImage, ShownRecord, preview
+from mmdecode.utils.terminal import printable
+
+
+def preview_and_report(inputs: list[str], as_json: bool, **settings: Any) -> None:
+    found = preview(inputs, **settings)
+    if as_json:
+        print(json.dumps(asdict(found)))
+    else:
+        for record in found.first:
+            print(printable(_record(record)), end="\n\n")
+        print(f"{found.records:,} records would be answered. The first {len(found.first):,} are shown.")
+    if any(record.error for record in found.first):
+        raise Exit(1)
+
+
+def _record(record: ShownRecord) -> str:
+    lines = [f"--- {record.where}" + ("" if record.tokens is None else f": {record.tokens:,} tokens")]
+    lines += [f"[image {number}: {_image(image)}]" for number, image in enumerate(record.images, 1)]
+    if record.options:
+        lines.append(f"[its own settings: {json.dumps(record.options)}]")
+    if record.text is not None:
+        lines.append(record.text)
+    for message in record.messages if record.text is None else ():
+        lines.append(f"{message['role']}: {''.join(part.get('text', '<image>') for part in message['content'])}")
+    if record.error:
+        lines.append(f"[it would fail: {record.error}]")
+    return "\n".join(lines)
+
+
+def _image(image: ShownImage) -> str:
+    facts = [image.file or "held in the record", "{}x{}".format(*image.size)]
+    if image.scaled not in (None, image.size):
+        facts.append("scaled to {}x{}".format(*image.scaled or ()))
+    if image.tokens is not None:
+        facts.append(f"{image.tokens:,} tokens")
+    return ", ".join(facts)

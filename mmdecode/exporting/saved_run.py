@@ -1,0 +1,174 @@
+"""Reading a run's output back, with the images that its lines are about."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from mmdecode.defaults import DEFAULT_PROMPT
+from mmdecode.errors import MMDecodeError, require
+from mmdecode.jobs.images import Photos, image_fields, image_folders, images_in, locate, name_or_content
+from mmdecode.jobs.manifest import Manifest
+from mmdecode.jobs.output import is_cut_off, parts_folder
+from mmdecode.jobs.plan import Plan, photo_mark
+from mmdecode.jobs.settings import PathLike, Settings
+from mmdecode.records import Record
+from mmdecode.utils.reasoning import without_reasoning
+
+Line = dict[str, Any]
+
+_OF_THE_RECORDS = ("prompt", "prompt_template", "id_field", "image_field", "prompt_field", "audit", "answer_field")
+
+
+def where(line: Line) -> str:
+    return f"{line.get('source')}, line {line.get('line')}"
+
+
+def caption(line: Line) -> str:
+    """The answer without any reasoning; empty if there is none."""
+    return without_reasoning(line["answer"]) if isinstance(line.get("answer"), str) else ""
+
+
+class SavedRun:
+    def __init__(self, path: Path, images: PathLike | None = None) -> None:
+        require(path.is_file(), f"{path} is not a file. Name the output of `mmdecode run`.")
+        require(images is None or Path(images).expanduser().is_dir(), f"The image folder {images} does not exist.")
+        self.path = path
+        self.notes: list[str] = []
+        self.manifest = Manifest(path)
+        stored = self.manifest.stored
+        self._start = stored["starts"][-1] if stored and stored["starts"] else {}
+        self._directory = self._started_in()
+        given = images or (self._start.get("images") and self._resolved(self._start["images"]))
+        settings = {name: value for name in _OF_THE_RECORDS if (value := stored.get("settings", {}).get(name))}
+        self.settings = Settings(images=given or None, limit=self._start.get("records"), **settings)
+        self._changed: list[str] = []  # the first image that is not the one that was answered
+        self._survey()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if plan := vars(self).get("_plan"):
+            plan.close()
+
+    @property
+    def inputs(self) -> list[Path]:
+        return [*map(self._resolved, self._start.get("inputs", ()))]
+
+    def depends_on(self, path: Path) -> bool:
+        own = (self.path, self.manifest.path, *self.inputs)
+        return path.exists() and any(file.exists() and file.samefile(path) for file in own)
+
+    # Lines
+
+    def lines(self) -> Iterator[Line]:
+        """One for each record. A run that was stopped may hold a failure and then an answer for the same one."""
+        for place, line in enumerate(self._all_lines()):
+            if "answer" in line or self._failures.get(line["record"]) == place:
+                yield line
+
+    def captioned(self, partial: bool) -> Iterator[Line]:
+        """The lines that have something to say. Unless `partial`, all records must."""
+        if gaps := self.planned - self.usable:
+            summary = f"{gaps:,} of the {self.planned:,} records of {self.path} have no answer"
+            require(self.usable, f"{summary}.")
+            require(
+                partial, f"{summary}. Repeat the run's command to finish them, or pass --partial to export the rest."
+            )
+            self.note(f"{summary}, and are left out.")
+        if self.cut_off:
+            self.note(f"{self.cut_off:,} answers break off for lack of tokens. Run again with --whole-sentences.")
+        return (line for line in self.lines() if caption(line))
+
+    def own_question(self, line: Line) -> str | None:
+        """`None` if one prompt was asked of all."""
+        if self.settings.prompt is not None or self.settings.audit or line.get("prompt") == DEFAULT_PROMPT:
+            return None
+        names = [*self.settings.fields.names(Record(line, "", 0), "prompt"), "prompt"]
+        return next((line[name] for name in names if isinstance(line.get(name), str)), None)
+
+    def note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)
+
+    def _all_lines(self) -> Iterator[Line]:
+        for path in (self.path, *sorted(parts_folder(self.path).glob("*.jsonl"))):
+            with path.open("rb") as file:
+                for number, raw in enumerate(file, 1):
+                    line = None
+                    with suppress(ValueError, RecursionError):
+                        line = json.loads(raw)
+                    is_torn = line is None and (not raw.endswith(b"\n") or raw.strip()[:1] in b"\0")
+                    if not (is_torn and self.manifest.stored) and raw.strip():
+                        is_ours = isinstance(line, dict) and isinstance(line.get("record"), str) and "source" in line
+                        require(is_ours, f"{path}, line {number} was not written by `mmdecode run`.")
+                        assert isinstance(line, dict)
+                        yield line
+
+    def _survey(self) -> None:
+        self._failures = {own["record"]: at for at, own in enumerate(self._all_lines()) if "answer" not in own}
+        answered = self.usable = self.cut_off = 0
+        for line in self._all_lines():
+            if "answer" in line:
+                self._failures.pop(line["record"], None)
+                answered += 1
+                self.usable += bool(caption(line))
+                self.cut_off += is_cut_off(line)
+        self.size = answered + len(self._failures)
+        require(self.size, f"{self.path} holds no answers.")
+        self.planned = max(self.size, self._start.get("records") or 0)
+        if self.size < self.planned:
+            self.note(f"{self.path} is an unfinished run, with {self.size:,} of its {self.planned:,} records.")
+
+    # Images
+
+    def photos(self, line: Line) -> Photos:
+        """Paths, or the content of images that the input held itself."""
+        named = self._named(line)
+        if named and all(map(os.path.isfile, named)):
+            mark = line["record"].partition("-")[2]
+            if not self._changed and mark and mark != photo_mark(named):
+                self._changed.append(str(named[0]))
+                self.note(f"Some images have changed since they were answered, such as {self._changed[0]}.")
+            return named
+        number = self._plan.number(line["record"]) if self._plan else None
+        photos = self._plan.task(number).photos if self._plan and number is not None else named or ("",)
+        if missing := [photo for photo in photos if isinstance(photo, str) and not os.path.isfile(photo)]:
+            cause = f"{missing[0]} does not exist. Give the folder with --images" if missing[0] else "that has changed"
+            raise MMDecodeError(f"Cannot find the image of {where(line)}: {cause}.")
+        return photos
+
+    def folder_of(self, line: Line) -> Path:
+        """Where the names of its images start."""
+        return image_folders(str(self._resolved(str(line["source"]))), self.settings)[0]
+
+    def _named(self, line: Line) -> Photos:
+        record = Record(line, str(line["source"]), line.get("line") or 0)
+        with suppress(MMDecodeError):
+            values = images_in(record, image_fields(record, self.settings)).values()
+            # Beside content that a dataset held, its path is only a hint.
+            if not any(isinstance(value, Mapping) and "bytes" in value for value in values):
+                names = tuple(name_or_content(value, record.where) for value in values)
+                return locate(names, record, (self.folder_of(line), self._directory))
+        return ()
+
+    @cached_property
+    def _plan(self) -> Plan | None:
+        """The inputs read anew, for the images that only they hold."""
+        with suppress(MMDecodeError):
+            return Plan(self.inputs, self.settings, note=lambda message: None)
+        return None
+
+    def _resolved(self, name: str) -> Path:
+        return self._directory / os.path.expanduser(name)
+
+    def _started_in(self) -> Path:
+        """Version 0.1 did not record that."""
+        beside = self.path.resolve().parent
+        recorded = [Path(os.path.normpath(beside / self._start["directory"]))] if "directory" in self._start else []
+        places, names = [*recorded, Path.cwd(), beside], self._start.get("inputs", ())
+        return next((place for place in places if all((place / name).exists() for name in names)), places[0])

@@ -1,0 +1,133 @@
+"""From prompts and records to the pictures that are wanted."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import PurePosixPath
+from typing import Any
+
+from mmdecode.errors import MMDecodeError, Note, require
+from mmdecode.jobs.tasks import without_images
+from mmdecode.records import Fields, Record
+from mmdecode.records.columns import Columns
+from mmdecode.records.fields import is_blank, is_known, plain
+from mmdecode.records.photos import is_image_name
+from mmdecode.records.prompts import PROMPT_NAMES, read_prompts
+from mmdecode.utils.templates import PROMPT_SLOTS, fill
+
+Prompts = str | os.PathLike[str] | Iterable[str | int | Mapping[str, Any] | None]
+
+MAX_PICTURES = 50_000
+_COLUMNS = {  # what a record may set, and the usual names for it
+    "name": ("name", "filename", "outputname"),
+    "seed": ("seed", "evaluationseed"),
+    "guidance": ("guidance", "guidancescale", "cfg", "cfgscale", "evaluationguidance"),
+    "negative_prompt": ("negativeprompt", "negative"),
+    "size": ("size",),
+}
+_LONGEST_NAME = 200  # bytes, of each part of a name
+_NOT_IN_A_NAME = re.compile(r'[\0-\x1f\x7f<>:"|?*\ud800-\udfff]')
+
+
+@dataclass(frozen=True)
+class Order:
+    """One record's wishes."""
+
+    prompt: str | int | None
+    where: str
+    name: str | None = None  # without its suffix
+    seed: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # over those of the batch
+    others: Mapping[str, Any] = field(default_factory=dict)  # its fields that do not change the picture
+
+
+def read_orders(
+    prompts: Prompts, prompt_field: str | None, template: str | None, limit: int | None, note: Note
+) -> list[Order]:
+    columns = Columns(template)
+    has_columns = prompt_field is not None
+    is_a_file = isinstance(prompts, str | os.PathLike)
+    records = read_prompts(prompts, has_columns, note) if isinstance(prompts, str | os.PathLike) else _records(prompts)
+    surveyed = columns.survey(records, lambda record: record, note)
+    wanted = islice(surveyed, min(limit or MAX_PICTURES + 1, MAX_PICTURES + 1))
+    orders = [_order(record, prompt_field, template, columns) for record in wanted]
+    require(orders, f"{prompts} holds no prompts. Write one on each line." if is_a_file else "There are no prompts.")
+    require(len(orders) <= MAX_PICTURES, f"The limit for one batch is {MAX_PICTURES:,} pictures. Use --limit.")
+    if unused := [*dict.fromkeys(name for order in orders for name in order.others if not is_known(name))]:
+        note(
+            f"These fields do not change the pictures: {', '.join(unused[:20])}. To add one to the prompts: "
+            f'--prompt-template "{template or "{prompt}"}, {{{unused[0]}}}"'
+        )
+    return orders
+
+
+def _records(given: Iterable[Any]) -> Iterator[Record]:
+    for number, item in enumerate([given] if isinstance(given, Mapping) else given, 1):
+        yield Record(dict(item) if isinstance(item, Mapping) else {"prompt": item}, "prompts", number)
+
+
+def _order(record: Record, prompt_field: str | None, template: str | None, columns: Columns) -> Order:
+    if prompt_field is None:
+        source = _named(record, PROMPT_NAMES)
+    else:
+        source = Fields(prompt=prompt_field).name(record, "prompt")
+    values = columns.values(record, source)
+    require(
+        source is not None or values.keys() - set(PROMPT_SLOTS),
+        f"{record.where}: no field has a usual name for the prompt. Name one of {', '.join(record.fields)} "
+        "with --prompt-field.",
+    )
+    prompt = "" if source is None else record.fields[source]
+    is_unconditional = prompt is None and record.source == "prompts"
+    require(is_unconditional or source is None or not is_blank(prompt), f"{record.where}: the prompt is empty.")
+    require(isinstance(prompt, str | int | None), f"{record.where}: a prompt is a text or a class, not {prompt!r:.40}.")
+
+    found = {key: name for key, names in _COLUMNS.items() if (name := _named(record, names)) not in (None, source)}
+    placed = columns.fields(record)
+    if found.get("size") in placed or not re.match(r"\s*\d", str(record.fields.get(found.get("size") or ""))):
+        found.pop("size", None)  # it may be that of a thing in the picture
+    given = {key: record.fields[str(name)] for key, name in found.items() if not is_blank(record.fields[str(name)])}
+    name, seed = given.pop("name", None), given.pop("seed", None)
+    if "guidance" in given:
+        given["guidance"] = _number(given["guidance"], record, "guidance")
+    used = (source, *found.values(), *placed)
+    return Order(
+        prompt if prompt is None or template is None else fill(template, str(prompt), values),
+        record.where,
+        None if name is None else _stem(str(name), record),
+        None if seed is None else _seed(seed, record),
+        given,
+        without_images({name: value for name, value in record.fields.items() if name not in used}),
+    )
+
+
+def _named(record: Record, names: tuple[str, ...]) -> str | None:
+    return next((own for name in names for own in record.fields if plain(own) == name), None)
+
+
+def _number(value: Any, record: Record, name: str) -> float:
+    try:
+        return float(re.sub(r"^(\d+),(\d{1,2})$", r"\1.\2", str(value)))  # half of Europe's spreadsheets write 7,5
+    except ValueError:
+        raise MMDecodeError(f"{record.where}: the {name} must be a number, not {value!r:.40}.") from None
+
+
+def _seed(value: Any, record: Record) -> int | None:
+    """-1 is other programs' word for any seed."""
+    match = re.fullmatch(r"(-?\d{1,20})(?:\.0+)?", str(value).strip())
+    if match is None:
+        raise MMDecodeError(f"{record.where}: the seed must be a whole number, not {value!r:.40}.")
+    return None if int(match[1]) == -1 else int(match[1])
+
+
+def _stem(name: str, record: Record) -> str:
+    """A name may have folders in it, but cannot lead out of the output's."""
+    path = PurePosixPath(name.strip().replace("\\", "/"))
+    is_odd = any(part.startswith(".") or len(part.encode(errors="replace")) > _LONGEST_NAME for part in path.parts)
+    require(
+        path.parts and not path.is_absolute() and not is_odd and not _NOT_IN_A_NAME.search(name),
+        f"{record.where}: {name!r:.80} cannot name a picture. Use a plain name, such as fox or animals/fox.",
+    )
+    return str(path.with_suffix("") if is_image_name(path.name) else path)

@@ -1,0 +1,193 @@
+"""From an input record to all that the model is given for it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from mmdecode.errors import require
+from mmdecode.jobs import placing
+from mmdecode.jobs.images import Photos, image_fields, images_in, name_or_content
+from mmdecode.jobs.settings import Settings
+from mmdecode.jobs.tasks import Messages, common_prompt
+from mmdecode.records import Record
+from mmdecode.records.choices import hint_field, lists_options, option_lines, read_options
+from mmdecode.records.columns import Columns
+from mmdecode.records.fields import CONVERSATION_NAMES, is_blank, is_known, plain
+from mmdecode.records.messages import Slot, Turn, as_messages, read_conversation
+from mmdecode.records.requests import as_request
+from mmdecode.utils.plain import jsonable
+from mmdecode.utils.questions import asks_yes_or_no
+from mmdecode.utils.templates import fill
+
+_SYSTEM_NAMES = ("system", "systemprompt")
+
+
+@dataclass
+class Question:
+    images: Photos = ()  # in the order in which they stand
+    text: str = ""  # of the last user message
+    messages: Messages | None = None  # with bare image parts; `None` if the images just lead `text`
+    own: str | None = None  # the record's own question, as it has it
+    reference: str | None = None  # the answer with which its conversation ends
+    options: dict[str, Any] = field(default_factory=dict)  # of `VLM.ask`
+    yes_no: bool = False
+    is_conversation: bool = False
+    # Whether it is one field's text or the common prompt. Only any other becomes part of the key by which a run is
+    # resumed, so that answers to a question that was read in part are never taken for answers to the whole.
+    is_plain: bool = True
+    image_fields: list[str] = field(default_factory=list)
+    read: set[str] = field(default_factory=set)  # the record's fields that went into it
+    left_out: list[str] = field(default_factory=list)  # keys of its messages, and settings of its request
+
+
+def read_question(record: Record, settings: Settings, columns: Columns) -> Question:
+    return _Reader(record, settings, columns).read()
+
+
+class _Reader:
+    def __init__(self, record: Record, settings: Settings, columns: Columns) -> None:
+        self.settings, self.columns = settings, columns
+        self.question = question = Question()
+        self.request = None if settings.audit else as_request(record)
+        if self.request is not None:
+            record = replace(record, fields=self.request.fields)
+            question.read.update(self.request.read)
+            question.options, question.left_out = jsonable(self.request.options), self.request.left_out
+        self.record = record
+        self.is_common = settings.prompt is not None or settings.audit  # the record's own question is not asked
+        usual = settings.fields.names(record, "prompt")
+        self.field = next(iter(usual), None) if self.is_common else settings.fields.name(record, "prompt")
+
+    def read(self) -> Question:
+        question, record = self.question, self.record
+        turns = self._conversation() or [Turn("user", [self._own_text()])]
+        asked = next(turn for turn in reversed(turns) if turn.role == "user")
+
+        sources = [*(turn.text for turn in turns), *read_options(record)[0].values()]
+        names = image_fields(record, self.settings, set().union(*map(placing.numbers_in, sources)))
+        images = images_in(record, names)
+        question.read.update(names)
+        question.image_fields = names
+
+        for turn in turns:
+            turn.parts = [piece for part in turn.parts for piece in _with_markers_lifted(part, len(images))]
+        bare = asked.text
+        question.own = None if self.is_common or (self.field is None and not question.is_conversation) else bare
+        has_options = self._complete(asked)
+        question.text = asked.text
+        is_labelled = self.settings.prompt is None and _has_yes_no_label(record)
+        question.yes_no = not has_options and (asks_yes_or_no(question.text) or is_labelled)
+
+        turns = self._with_system(turns)
+        placing.place(turns, images, record.where)
+        slots = [part for turn in turns for part in turn.parts if isinstance(part, Slot)]
+        question.images = tuple(name_or_content(slot.image, record.where) for slot in slots)
+        if not slots and (question.own is None or placing.numbers_in(question.text)):
+            question.images = ("",)  # there is nothing to describe, and the record fails
+
+        is_simple = len(turns) == 1 and asked.parts == [*slots, question.text]
+        question.messages = None if is_simple else [*map(_message, turns)]
+        question.is_plain &= is_simple and not question.options and self.field not in record.attached
+        return question
+
+    def _conversation(self) -> list[Turn] | None:
+        """Its turns up to the one that is answered. A common prompt keeps only their images."""
+        record, question = self.record, self.question
+        name = self.field or next((name for name in record.fields if plain(name) in CONVERSATION_NAMES), None)
+        if name is None:
+            return None
+        messages = as_messages(record.fields[name])
+        if messages is None:
+            is_meant = name != self.field and plain(name) in ("conversations", "messages") and not self.is_common
+            require(not is_meant, f"{record.where}: {name!r} is not a list of messages, each with a role and content.")
+            return None
+        conversation = read_conversation(messages, record.where)
+        turns = conversation.turns
+        question.read.add(name)
+        question.is_conversation = True
+        if self.is_common:
+            slots = [part for turn in turns for part in turn.parts if isinstance(part, Slot) and part.image is not None]
+            return [Turn("user", [*slots, common_prompt(self.settings)])]
+
+        question.is_plain = False
+        question.left_out += conversation.left_out
+        # A request's last message is there to be continued. A dataset's is the answer that the model should give.
+        while self.request is None and turns[-1].role == "assistant":
+            question.reference = turns.pop().text
+        return turns
+
+    def _own_text(self) -> str:
+        record = self.record
+        if self.is_common:
+            return common_prompt(self.settings)
+        if self.field is None:
+            own = (value for name, value in record.fields.items() if name not in record.attached)
+            asks = any(isinstance(value, str) and "?" in value and " " in value for value in own)
+            require(
+                self.columns.values(record) or not (asks or _has_yes_no_label(record)),
+                f"{record.where}: no field has a usual name for the question. Name one of {', '.join(record.fields)} "
+                "with --prompt-field, or give --prompt.",
+            )
+            return common_prompt(self.settings)
+        text = record.fields[self.field]
+        require(not is_blank(text), f"{record.where}: the question is empty.")
+        require(isinstance(text, str), f"{record.where}: the question must be text, not {text!r:.40}.")
+        return str(text)
+
+    def _complete(self, asked: Turn) -> bool:
+        """Put the hint, the options and the template around the question. Returns whether it has options."""
+        record, question = self.record, self.question
+        values = self.columns.values(record, self.field)
+        placed = self.columns.fields(record)
+        question.read.update(placed)
+
+        options, option_fields = read_options(record) if question.own is not None else ({}, [])
+        hint = hint_field(record) if question.own is not None else None
+        question.read.update([*option_fields, *filter(None, [hint])])
+        hint_text = "" if hint is None or is_blank(record.fields[hint]) else str(record.fields[hint]).strip()
+        before = "" if hint in placed or hint_text in asked.text else f"{hint_text}\n"
+        is_listed = not set(placed).isdisjoint(option_fields) or lists_options(asked.text, options)
+        after = "" if is_listed else f"\n{option_lines(options)}"
+        question.is_plain &= not (before or after or values)
+
+        # The text may be in several parts, with images between them. Only its ends change.
+        texts = [at for at, part in enumerate(asked.parts) if isinstance(part, str)]
+        if not texts and (before or after or self.settings.prompt_template):
+            asked.parts.append("")
+            texts = [len(asked.parts) - 1]
+        if len(texts) == 1:
+            asked.parts[texts[0]] = fill(self.settings.prompt_template, f"{before}{asked.text}{after}", values)
+        elif texts:
+            start, _, end = fill(self.settings.prompt_template, f"{before}\0{after}", values).partition("\0")
+            asked.parts[texts[0]] = f"{start}{asked.parts[texts[0]]}"
+            asked.parts[texts[-1]] = f"{asked.parts[texts[-1]]}{end}"
+        return bool(options)
+
+    def _with_system(self, turns: list[Turn]) -> list[Turn]:
+        fields = self.record.fields
+        name = next((name for name in fields if plain(name) in _SYSTEM_NAMES), None)
+        if name is None or self.question.own is None or name in self.question.read or turns[0].role == "system":
+            return turns
+        if not isinstance(fields[name], str) or is_blank(fields[name]):
+            return turns
+        self.question.read.add(name)
+        return [Turn("system", [fields[name]]), *turns]
+
+
+def _with_markers_lifted(part: str | Slot, images: int) -> list[str | Slot]:
+    if isinstance(part, Slot):
+        return [part]
+    lifted, text = placing.lift_markers(part, images)
+    return [*[Slot()] * lifted, text]
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    parts = [
+        {"type": "image", "in_place": True} if isinstance(part, Slot) else {"type": "text", "text": part}
+        for part in turn.parts
+    ]
+    return {"role": turn.role, "content": parts}
+
+
+def _has_yes_no_label(record: Record) -> bool:
+    labels = (value for name, value in record.fields.items() if is_known(name) and name not in record.attached)
+    return any(isinstance(label, str) and label[:20].strip(" .").lower() in ("yes", "no") for label in labels)

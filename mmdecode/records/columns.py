@@ -1,0 +1,78 @@
+"""The columns of records that a prompt template names."""
+
+import posixpath
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import TypeVar
+
+from mmdecode.errors import Note
+from mmdecode.records.choices import OPTION_LISTS, option_lines, read_options
+from mmdecode.records.fields import Record, is_blank, plain
+from mmdecode.records.photos import listed
+from mmdecode.utils.templates import PROMPT_SLOTS, slots
+
+T = TypeVar("T")
+
+_LOOK_AHEAD = 200  # records
+
+
+class Columns:
+    """A name in braces is a column if one of the first records has it. A record that lacks it gives no text."""
+
+    def __init__(self, template: str | None) -> None:
+        self.wanted = [name for name in dict.fromkeys(slots(template)) if name not in ("prompt", "")]
+        self.found: set[str] = set()
+
+    def survey(self, items: Iterator[T], record_of: Callable[[T], Record], note: Note) -> Iterator[T]:
+        """`items`, after a look at as many as it takes to find every name."""
+        missing = [name for name in self.wanted if name not in PROMPT_SLOTS]
+        seen = []
+        for item in islice(items, _LOOK_AHEAD) if missing else ():
+            seen.append(item)
+            self.values(record_of(item))
+            if self.found.issuperset(missing):
+                break
+        strange = [name for name in missing if name not in self.found and re.fullmatch(r"\w[\w -]*", name)]
+        if strange and seen:
+            note(
+                f"The template's {{{strange[0]}}} is no column, so the model is shown those very characters. "
+                f"The columns are: {', '.join(record_of(seen[0]).fields)}."
+            )
+        yield from seen
+        yield from items
+
+    def fields(self, record: Record) -> list[str]:
+        """Those of the record's that the template shows."""
+        shown = [field for name in self.wanted if (field := _field(record, name)) is not None]
+        has_options = any(plain(name) in OPTION_LISTS for name in self.wanted)
+        return shown + read_options(record)[1] if has_options else shown
+
+    def values(self, record: Record, question_field: str | None = None) -> dict[str, str]:
+        """`{question}` and `{text}` stay the whole prompt, unless they are the names of other columns."""
+        values = {}
+        for name in self.wanted:
+            value = _value(record, name)
+            if name in PROMPT_SLOTS and (value is None or _field(record, name) == question_field):
+                continue
+            if value is not None or name in self.found:
+                self.found.add(name)
+                values[name] = value or ""
+        return values
+
+
+def _field(record: Record, name: str) -> str | None:
+    if name in record.fields:
+        return name
+    return next((own for own in record.fields if plain(own) == plain(name) and re.fullmatch(r"[\w -]+", name)), None)
+
+
+def _value(record: Record, name: str) -> str | None:
+    if plain(name) in OPTION_LISTS and (found := read_options(record))[1]:
+        return option_lines(found[0])
+    if (field := _field(record, name)) is not None:
+        value = listed(record.fields[field])
+        return "" if is_blank(value) else ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    if name == "folder" and isinstance(image := record.fields.get("image"), str):
+        return posixpath.basename(posixpath.dirname(image))
+    return None
