@@ -7,7 +7,7 @@ from typing import Any
 from typer import Exit
 
 from mmdecode.jobs.previews import ShownImage, ShownRecord, preview
-from mmdecode.utils.terminal import printable
+from mmdecode.utils.terminal import counted, printable
 
 
 def preview_and_report(inputs: list[str], as_json: bool, **settings: Any) -> None:
@@ -17,7 +17,7 @@ def preview_and_report(inputs: list[str], as_json: bool, **settings: Any) -> Non
     else:
         for record in found.first:
             print(printable(_record(record)), end="\n\n")
-        print(f"{found.records:,} records would be answered. The first {len(found.first):,} are shown.")
+        print(f"{counted(found.records, 'record')} would be answered; {len(found.first):,} shown.")
     if any(record.error for record in found.first):
         raise Exit(1)
 

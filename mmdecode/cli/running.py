@@ -7,7 +7,7 @@ from typing import Any
 from typer import Exit
 
 from mmdecode.jobs.running import run
-from mmdecode.utils.terminal import printable
+from mmdecode.utils.terminal import counted, printable
 
 
 def run_and_report(inputs: list[str], output: str, as_json: bool, **settings: Any) -> None:
@@ -47,6 +47,6 @@ def _about_cut_off(count: int, settings: dict[str, Any]) -> str:
     is_free_text = not any(settings.get(name) for name in ("schema", "regex", "choices", "whole_sentences"))
     remedy = "with --whole-sentences, or with a" if is_free_text else "with a"
     return (
-        f"{count:,} answers ran out of tokens before they were whole; their lines say `truncated`. "
+        f"{counted(count, 'answer')} ran out of tokens, and the output marks each as `truncated`. "
         f"Run again into a new output, {remedy} higher --max-new-tokens."
     )

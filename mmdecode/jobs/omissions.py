@@ -8,6 +8,7 @@ from mmdecode.jobs.settings import Settings
 from mmdecode.records import Record
 from mmdecode.records.fields import CONVERSATION_NAMES, is_blank, is_known, plain
 from mmdecode.records.photos import is_embedded, is_image_name
+from mmdecode.utils.terminal import counted
 
 # Fields that say where a record belongs, and those of a run's own output.
 _BOOKKEEPING = frozenset(
@@ -80,7 +81,7 @@ class Omissions:
         if omitted.has_system and self.settings.options.get("system"):
             yield "--system replaces its own system messages. Leave the flag out to use those."
         if omitted.without_image:
-            yield f"{omitted.without_image:,} of its records have no image, and are asked without one."
+            yield f"no image is named in {counted(omitted.without_image, 'record')}, so the model is shown only text there."
 
 
 def _remember(names: dict[str, None], name: str) -> None:

@@ -129,6 +129,7 @@ class _Reader:
             )
             return common_prompt(self.settings)
         text = record.fields[self.field]
+        self.question.read.add(self.field)
         require(not is_blank(text), f"{record.where}: the question is empty.")
         require(isinstance(text, str), f"{record.where}: the question must be text, not {text!r:.40}.")
         return str(text)

@@ -17,7 +17,7 @@ _COCO = re.compile(r"(?:COCO_[a-z]+\d{4}_)?(\d{1,12})")
 _COCO_PREFIXES = ("", "COCO_val2014_", "COCO_train2014_", "COCO_test2015_")
 # How JPEG, PNG, GIF, WebP, BMP, TIFF and HEIC or AVIF begin.
 _BASE64 = re.compile(r"(?:/9j/|iVBORw0KGg|R0lGOD|UklGR|Qk[0-3]|SUkq|TU0A|AAAA..Z0eX)[\w+/=\s-]{32}", re.ASCII)
-_LONGER_THAN_A_NAME = re.compile(r"[\w+/-]{1000}", re.ASCII)
+_LONGER_THAN_A_NAME = re.compile(r"[\w+/=-]{1000,}+", re.ASCII)
 _LONGEST_LIST = 1000  # items of a list that is written out in one cell
 
 
@@ -55,7 +55,7 @@ def content_of(value: Any) -> bytes | None:
     """The file that `value` holds, as bytes, base64, a data URL or a loaded image. `None` for a name."""
     if isinstance(value, bytes):
         return value
-    is_encoded = is_embedded(value) or (isinstance(value, str) and _LONGER_THAN_A_NAME.match(value))
+    is_encoded = is_embedded(value) or (isinstance(value, str) and _LONGER_THAN_A_NAME.fullmatch(value))
     if not is_encoded and not hasattr(value, "getpixel") and getattr(value, "ndim", 0) < 2:
         return None
     from mmdecode.utils import images

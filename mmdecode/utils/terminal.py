@@ -19,3 +19,7 @@ def printable(text: str) -> str:
     """`text` with control characters spelt out, so that it cannot move the cursor, and in the terminal's encoding."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return _spelt_out(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mmdecode.cli import flags
-from mmdecode.utils.terminal import printable
+from mmdecode.utils.terminal import counted, printable
 
 
 def command(
@@ -33,6 +33,6 @@ def command(
     if as_json:
         print(json.dumps({"output": str(done.output), "records": done.records, "notes": done.notes}))
     else:
-        print(printable(f"{done.output}: {done.records:,} records exported."))
+        print(printable(f"{done.output}: {counted(done.records, 'record')} exported."))
     for note in done.notes:
         print(f"Note: {printable(note)}", file=sys.stderr)
