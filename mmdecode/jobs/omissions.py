@@ -81,7 +81,7 @@ class Omissions:
         if omitted.has_system and self.settings.options.get("system"):
             yield "--system replaces its own system messages. Leave the flag out to use those."
         if omitted.without_image:
-            yield f"no image is named in {counted(omitted.without_image, 'record')}, so the model is shown only text there."
+            yield f"no image is named in {counted(omitted.without_image, 'record')}; only text is shown there."
 
 
 def _remember(names: dict[str, None], name: str) -> None:
