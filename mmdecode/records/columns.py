@@ -10,7 +10,7 @@ from mmdecode.errors import Note
 from mmdecode.records.choices import OPTION_LISTS, option_lines, read_options
 from mmdecode.records.fields import Record, is_blank, plain
 from mmdecode.records.photos import listed
-from mmdecode.utils.templates import PROMPT_SLOTS, slots
+from mmdecode.utils.templates import PROMPT_SLOTS, doubled_slots, slots
 
 T = TypeVar("T")
 
@@ -22,6 +22,7 @@ class Columns:
 
     def __init__(self, template: str | None) -> None:
         self.wanted = [name for name in dict.fromkeys(slots(template)) if name not in ("prompt", "")]
+        self._doubled = [name for name in doubled_slots(template) if name not in PROMPT_SLOTS]
         self.found: set[str] = set()
 
     def survey(self, items: Iterator[T], record_of: Callable[[T], Record], note: Note) -> Iterator[T]:
@@ -30,7 +31,7 @@ class Columns:
         seen = []
         for item in islice(items, _LOOK_AHEAD) if missing else ():
             seen.append(item)
-            self.values(record_of(item))
+            self.found.update(name for name in missing if _value(record_of(item), name) is not None)
             if self.found.issuperset(missing):
                 break
         strange = [name for name in missing if name not in self.found and re.fullmatch(r"\w[\w -]*", name)]
@@ -53,12 +54,12 @@ class Columns:
         values = {}
         for name in self.wanted:
             value = _value(record, name)
-            if name in PROMPT_SLOTS and (value is None or _field(record, name) == question_field):
+            if name in PROMPT_SLOTS and value is not None and _field(record, name) == question_field:
                 continue
             if value is not None or name in self.found:
                 self.found.add(name)
                 values[name] = value or ""
-        return values
+        return values | {f"{{{name}}}": f"{{{name}}}" for name in self._doubled if _value(record, name) is not None}
 
 
 def _field(record: Record, name: str) -> str | None:

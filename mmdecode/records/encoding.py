@@ -12,7 +12,7 @@ from charset_normalizer import from_bytes
 from mmdecode.errors import MMDecodeError
 
 _BLOCK, _BLOCKS = 2**16, 16
-_WHOLE_CHARACTERS = re.compile(rb"(?s)(?:....)*..[^\xd8-\xdb][\0-\x7f]")  # in UTF-8, UTF-16 and UTF-32 alike
+_WHOLE_CHARACTERS = re.compile(rb"(?s)(?:....)*..[^\xd8-\xdb][\0-\x7f]|.*[\0-\x7f]")  # in UTF-8, -16 and -32
 # Any alphabet decodes as Windows-1252. These are UTF-8, and more accented letters in a row than western words have.
 _NOT_WESTERN = re.compile(
     rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{3}|[\x80-\x9f\xa1-\xff]{4}"

@@ -109,8 +109,10 @@ class _Verification:
         stop = span.stop if row.finished else tokens.sentence_stop(self.adapter, row.tokens, span)
         text = tokens.text_of(self.adapter, row.tokens, slice(span.start, stop))
         written = list(sentences.split(text))
-        may_loop = row.stats.finish_reason == "stop" and row.request.params.trimmer is not None
-        if (row.ran_out or may_loop) and not self.method.mark:
+        trimmer = row.request.params.trimmer if row.finished and not self.method.mark else None
+        if trimmer is not None and written and trimmer.loops(row.tokens, self.adapter.text):
+            written[-1] = trimmer.final(written[-1], ran_out=True) or ""
+        if row.ran_out and not self.method.mark:
             yield from self._add(written[:-1], stop)
             yield from self._add_cut_off("".join(written[-1:]), stop)
         else:

@@ -23,7 +23,8 @@ class WholeSentences:
         return text[: _whole(text, is_over=False).length].rstrip()
 
     def final(self, text: str, ran_out: bool) -> str | None:
-        whole, period = _whole(text, is_over=True), _looping_phrase(text)
+        may_go_on = ran_out and text[-2:-1].isdigit()  # as "3." does in "3.5"
+        whole, period = _whole(text, is_over=not may_go_on), _looping_phrase(text)
         if not (ran_out or whole.repeats or period):
             return text
         if whole.length:

@@ -2,9 +2,10 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 import mmdecode as mm
+from mmdecode.errors import ImageError
 from mmdecode.utils.images import open_image
 from tests.support import tiny
 
@@ -75,3 +76,51 @@ def test_bad_images_name_the_cause(tmp_path):
     for source, message in cases:
         with pytest.raises(mm.MMDecodeError, match=message):
             open_image(source)
+
+
+def test_a_bad_tag_costs_neither_the_picture_nor_its_rotation():
+    upright, exif = tiny.picture(0), Image.Exif()
+    exif.update({0x0112: 6, 0x011A: 72.0})
+    content = saved(upright.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif)
+    as_text = content.replace(b"\x01\x1a\x00\x05", b"\x01\x1a\x00\x02")  # the resolution's type
+    assert as_text != content and open_image(as_text).tobytes() == open_image(content).tobytes()
+    assert open_image(as_text).size == upright.size
+    junk = saved(upright, "PNG", exif=b"Exif\0\0junk", icc_profile=b"junk")
+    assert open_image(junk).tobytes() == upright.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("mode", "black", "white"), [("I;16", 0, 1023), ("I;16", 0, 4095), ("I", -1000, 3000), ("F", -1.0, 1.0)]
+)
+def test_a_range_that_the_file_does_not_state_is_found_and_told(mode, black, white):
+    image = Image.new(mode, (3, 1))
+    image.putdata([black, type(white)((black + white) / 2), white])
+    with pytest.warns(mm.InputWarning, match=f"{white:g} as white"):
+        assert list(open_image(saved(image, "TIFF")).tobytes()[::3]) == pytest.approx([0, 128, 255], abs=1)
+
+
+def test_a_colour_profile_is_applied_where_it_shows():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"none").replace(b"bXYZ", b"rXYZ").replace(b"none", b"bXYZ")
+    opened = open_image(saved(flat("RGB", "red"), "PNG", icc_profile=swapped))
+    assert opened.getpixel((0, 0)) == open_image(opened).getpixel((0, 0)) == pytest.approx((0, 0, 255), abs=2)
+    assert open_image(saved(tiny.picture(0), "PNG", icc_profile=srgb)).tobytes() == tiny.picture(0).tobytes()
+
+
+def test_further_pages_are_told_of():
+    with pytest.warns(mm.InputWarning, match="only the first is shown"):
+        open_image(saved(flat("RGB", "red"), "TIFF", save_all=True, append_images=[flat("RGB", "blue")]))
+
+
+def test_a_bad_image_among_many_is_named_by_its_position():
+    with pytest.raises(ImageError, match="index 2: The image is not an image"):
+        tiny.vlm("llava").ask_many([tiny.picture(0), tiny.picture(1), b"junk"], "What?", max_new_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right"), [("max_tokens", "max_new_tokens"), ("whole", "whole_sentences"), ("q", "")]
+)
+def test_an_unknown_option_gets_a_few_names(wrong, right):
+    with pytest.raises(mm.MMDecodeError, match=right or "nearest") as caught:
+        tiny.vlm("llava").ask(tiny.picture(0), **{wrong: 1})
+    assert len(str(caught.value)) < 150
