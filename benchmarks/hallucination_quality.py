@@ -1,6 +1,6 @@
 """CHAIR and POPE for the anti-hallucination methods, through `mm.compare`. The same command resumes.
 
-    python -m benchmarks.hallucination_quality COCO_FOLDER verify|chair|pope -o DIR [--model NAME] [--calibrate]
+    python -m benchmarks.hallucination_quality COCO_FOLDER verify|chair|pope|sentences -o DIR [--model NAME] [--calibrate]
 
 The folder holds `images/`, COCO's annotations and POPE's files. Scores are on its reporting half. Whatever is fitted
 or calibrated sees only the other. All sets of a stage share each photo's encoding.
@@ -22,6 +22,7 @@ LEAD = "m3id+deco:alpha=0.2"  # the best of five guides' settings on the tuning 
 GUIDES = ["vcd", "ritual", "deco", "dola", "icd", "revisit", "damro", "only", "pai", "vista"]
 SETS = {
     "verify": ["verify", "verify:refill=0"],
+    "sentences": ["whole_sentences=true"],
     "chair": [
         *("verify", f"verify+{LEAD}", LEAD, "m3id", *GUIDES, "pai:alpha=0.2", "code", "vdgd", "savcd"),
         *("opera", "num_beams=5", f"cntp+{SAMPLED}", SAMPLED),
