@@ -1,7 +1,8 @@
 """CHAIR and POPE for the anti-hallucination methods, through `mm.compare`. The same command resumes.
 
-    python -m benchmarks.hallucination_quality COCO_FOLDER verify|chair|pope|sentences -o DIR [--model NAME] [--calibrate]
+    python -m benchmarks.hallucination_quality COCO_FOLDER STAGE -o DIR [--model NAME] [--calibrate]
 
+The stages are `verify`, `sentences`, `chair` and `pope`.
 The folder holds `images/`, COCO's annotations and POPE's files. Scores are on its reporting half. Whatever is fitted
 or calibrated sees only the other. All sets of a stage share each photo's encoding.
 """

@@ -18,7 +18,7 @@ def test_recipes(smolvlm, photos, tmp_path, monkeypatch, capsys):
     Path("photos").mkdir()
     shutil.copy(photos[1], "photos/a.jpg")
     Path("questions.tsv").write_text(
-        f"index\timage\tquestion\tA\tB\tC\tD\tanswer\n0\t{encoded('red')}\tWhat colour is it?\tblue\tgreen\tred\tgrey\tC\n"
+        f"index\timage\tquestion\tA\tB\tC\tD\tanswer\n0\t{encoded('red')}\tWhat colour?\tblue\tgreen\tred\tgrey\tC\n"
     )
     for line in "".join(blocks(PAGE, "sh")).splitlines():
         assert "cut off" not in command(capsys, *shlex.split(line)[1:]).out
