@@ -4,6 +4,7 @@ import io
 import os
 import shutil
 from collections.abc import Iterator
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from mmdecode.exporting.saved_run import Line, SavedRun, caption, where
 from mmdecode.exporting.targets import Existing, is_copy, writing_file
 from mmdecode.jobs.output import encode
 from mmdecode.jobs.tasks import fingerprint
+from mmdecode.records.photos import is_image_name
 from mmdecode.utils.files import atomic_write, naming_errors
 
 METADATA = "metadata.jsonl"
@@ -26,16 +28,25 @@ class _File(NamedTuple):
 def write_sidecars(
     saved: SavedRun, folder: Path | None, prefix: str, partial: bool, existing: Existing
 ) -> tuple[Path, int]:
+    shared: dict[Path, str] = {}  # sidecars that a trainer would also take for another picture's
+    pictures_in = cache(_pictures_by_stem)
+
     def files() -> Iterator[tuple[Line, _File]]:
         for line in saved.captioned(partial):
             images = _images(saved, line, folder)
             require(len(images) == 1, f"A sidecar belongs to one image, and {where(line)} has {len(images)}.")
             # Trainers read only the first line.
             text = " ".join(_with_prefix(prefix, caption(line)).split())
+            image, sidecar = images[0].path, images[0].path.with_suffix(".txt")
+            require(not saved.depends_on(sidecar), f"{sidecar} is an input of the run. Name another folder with -o.")
+            if others := pictures_in(image.parent).get(image.stem, set()) - {image.name}:
+                shared.setdefault(sidecar, min(others))
             yield line, images[0]
-            yield line, _File(images[0].path.with_suffix(".txt"), f"{text}\n".encode(errors="replace"))
+            yield line, _File(sidecar, f"{text}\n".encode(errors="replace"))
 
     kept = _check(files(), existing)
+    for sidecar, other in shared.items():
+        raise MMDecodeError(f"{sidecar} would also be the caption of {other}. Rename that, or name a folder with -o.")
     if kept:
         saved.note(f"{kept:,} files with other content were there already, and are kept.")
     root: Path | None = None
@@ -71,6 +82,13 @@ def write_metadata(
     return target, saved.usable
 
 
+def _pictures_by_stem(folder: Path) -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for name in filter(is_image_name, os.listdir(folder) if folder.is_dir() else ()):
+        found.setdefault(Path(name).stem, set()).add(name)
+    return found
+
+
 def _with_prefix(prefix: str, text: str) -> str:
     return f"{prefix}{text}" if not prefix or prefix[-1].isspace() else f"{prefix} {text}"
 
@@ -99,6 +117,8 @@ def _images(saved: SavedRun, line: Line, folder: Path | None) -> list[_File]:
             files.append(_File(folder / _name_for(photo), photo))
             continue
         path, start = Path(os.path.abspath(photo)), Path(os.path.abspath(saved.folder_of(line)))
+        if len(saved.inputs) > 1 and saved.settings.images is None:
+            start = Path(os.path.commonpath([start, *map(os.path.abspath, saved.inputs)]))
         if folder is None or path.is_relative_to(os.path.abspath(folder)):
             files.append(_File(path, path))
         else:
@@ -129,8 +149,8 @@ def _check(files: Iterator[tuple[Line, _File]], existing: Existing) -> int:
         key, own = fingerprint(os.path.abspath(path).casefold()), fingerprint(content)
         require(
             contents.setdefault(key, own) == own,
-            f"{where(line)} and an earlier record would both be written to {path}. Give the images different names, "
-            "or export several answers about one image --to metadata.",
+            f"{where(line)} and an earlier record would both be written to {path}. Give the images different names"
+            + (", or export several answers about one image --to metadata." if path.suffix == ".txt" else "."),
         )
         require(not path.is_dir(), f"{path} is a folder.")
         if os.path.lexists(path) and not is_copy(path, content):

@@ -14,6 +14,7 @@ from mmdecode.jobs.tasks import common_prompt
 from mmdecode.records import Record
 
 LIMIT = 500  # answers on a page. Each photo takes about 25 kB
+_NOT_SHOWN = "Some images are not on the page."
 _PHOTOS_SHOWN = 4  # per answer
 
 
@@ -57,9 +58,9 @@ def _card(saved: SavedRun, line: Line) -> dict[str, Any]:
     pictures: list[str | None] = [None]
     try:
         pictures = [*map(thumbnail, saved.photos(line)[:_PHOTOS_SHOWN])]
-    except MMDecodeError:
-        if "answer" in line:
-            saved.note("Some images were not found. If they have moved, give their folder with --images.")
+    except MMDecodeError as error:
+        if "answer" in line and not any(note.startswith(_NOT_SHOWN) for note in saved.notes):
+            saved.note(f"{_NOT_SHOWN} {error}")
     record = Record(line, "", 0)
     named = (line[name] for name in saved.settings.fields.names(record, "image"))
     claims = line.get("claims") if isinstance(line.get("claims"), list) else None

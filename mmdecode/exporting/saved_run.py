@@ -16,6 +16,7 @@ from mmdecode.jobs.output import is_cut_off, parts_folder
 from mmdecode.jobs.plan import Plan, photo_mark
 from mmdecode.jobs.settings import PathLike, Settings
 from mmdecode.records import Record
+from mmdecode.records.choices import lists_options, option_lines, read_options
 from mmdecode.utils.reasoning import without_reasoning
 
 Line = dict[str, Any]
@@ -45,7 +46,7 @@ class SavedRun:
         given = images or (self._start.get("images") and self._resolved(self._start["images"]))
         settings = {name: value for name in _OF_THE_RECORDS if (value := stored.get("settings", {}).get(name))}
         self.settings = Settings(images=given or None, limit=self._start.get("records"), **settings)
-        self._changed: list[str] = []  # the first image that is not the one that was answered
+        self._has_changes = False
         self._survey()
 
     def __enter__(self) -> Self:
@@ -74,22 +75,26 @@ class SavedRun:
     def captioned(self, partial: bool) -> Iterator[Line]:
         """The lines that have something to say. Unless `partial`, all records must."""
         if gaps := self.planned - self.usable:
-            summary = f"{gaps:,} of the {self.planned:,} records of {self.path} have no answer"
+            summary = f"{gaps:,} of the {self.planned:,} records of {self.path} have no answer, or an empty one"
             require(self.usable, f"{summary}.")
             require(
-                partial, f"{summary}. Repeat the run's command to finish them, or pass --partial to export the rest."
+                partial, f"{summary}. Pass --partial to export the rest. The run's command tries failed ones again."
             )
             self.note(f"{summary}, and are left out.")
         if self.cut_off:
-            self.note(f"{self.cut_off:,} answers break off for lack of tokens. Run again with --whole-sentences.")
+            self.note(f"{self.cut_off:,} answers break off. Run again into a new output, with --whole-sentences.")
         return (line for line in self.lines() if caption(line))
 
     def own_question(self, line: Line) -> str | None:
         """`None` if one prompt was asked of all."""
         if self.settings.prompt is not None or self.settings.audit or line.get("prompt") == DEFAULT_PROMPT:
             return None
-        names = [*self.settings.fields.names(Record(line, "", 0), "prompt"), "prompt"]
-        return next((line[name] for name in names if isinstance(line.get(name), str)), None)
+        record = Record(line, "", 0)
+        names = [*self.settings.fields.names(record, "prompt"), "prompt"]
+        question = next((str(line[name]) for name in names if isinstance(line.get(name), str)), None)
+        options, _ = read_options(record)
+        is_whole = question is None or lists_options(question, options)
+        return question if is_whole else f"{question}\n{option_lines(options)}"
 
     def note(self, message: str) -> None:
         if message not in self.notes:
@@ -128,19 +133,27 @@ class SavedRun:
 
     def photos(self, line: Line) -> Photos:
         """Paths, or the content of images that the input held itself."""
-        named = self._named(line)
-        if named and all(map(os.path.isfile, named)):
-            mark = line["record"].partition("-")[2]
-            if not self._changed and mark and mark != photo_mark(named):
-                self._changed.append(str(named[0]))
-                self.note(f"Some images have changed since they were answered, such as {self._changed[0]}.")
+        named, mark = self._named(line), line["record"].partition("-")[2]
+        are_there = bool(named) and all(map(os.path.isfile, named))
+        if are_there and mark in ("", photo_mark(named)):
             return named
+        # The line's names are not the whole story, or the files have changed.
         number = self._plan.number(line["record"]) if self._plan else None
-        photos = self._plan.task(number).photos if self._plan and number is not None else named or ("",)
-        if missing := [photo for photo in photos if isinstance(photo, str) and not os.path.isfile(photo)]:
-            cause = f"{missing[0]} does not exist. Give the folder with --images" if missing[0] else "that has changed"
+        photos = self._plan.task(number).photos if self._plan and number is not None else None
+        if photos is None and (not named or mark == photo_mark(())):
+            cause = "only its input held it, and that has changed or gone"
+            if not self.inputs:
+                cause = "it was only in memory. Save the records to a file, as with save_to_disk, and run that"
             raise MMDecodeError(f"Cannot find the image of {where(line)}: {cause}.")
-        return photos
+        for photo in named if photos is None else photos:
+            require(
+                isinstance(photo, bytes) or os.path.isfile(photo),
+                f"Cannot find the image of {where(line)}: {photo!r} does not exist. Give the folder with --images.",
+            )
+        if photos is None and not self._has_changes:
+            self._has_changes = True
+            self.note(f"Some images have changed since they were answered, such as {named[0]!r}.")
+        return named if photos is None else photos
 
     def folder_of(self, line: Line) -> Path:
         """Where the names of its images start."""

@@ -87,9 +87,15 @@ def image_folders(source: str, settings: Settings) -> tuple[Path, ...]:
 
 def locate(names: Photos, record: Record, folders: tuple[Path, ...]) -> Photos:
     """The images' paths. That of a missing one is where it ought to be."""
-    if isinstance(subtask := record.fields.get("category"), str):  # MME keeps each subtask's images apart
-        folders = (*folders, folders[0] / subtask)
+    folders = (*folders, *(folders[0] / name for name in subfolders(record)))
     return tuple(_located(name, folders) for name in names)
+
+
+def subfolders(record: Record) -> list[str]:
+    """MME keeps each subtask's images apart, and ScienceQA each question's."""
+    category, split, id = map(record.fields.get, ("category", "split", "id"))
+    own = [f"{split}/{id}", f"images/{split}/{id}", str(id)] if isinstance(split, str) and id is not None else []
+    return [category, *own] if isinstance(category, str) else own
 
 
 def _located(name: str | bytes, folders: tuple[Path, ...]) -> str | bytes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
 from mmdecode.jobs.questions import Question
 from mmdecode.jobs.settings import Settings
@@ -52,7 +53,7 @@ class Omissions:
             if name in record.captions or plain(name) in CONVERSATION_NAMES:
                 if self.settings.prompt is None:
                     _remember(omitted.questions, name)
-            elif is_known(name) or plain(name) in _BOOKKEEPING:
+            elif _is_quiet(name, value, question):
                 continue
             elif _is_an_image(value):
                 _remember(omitted.images, name)
@@ -87,6 +88,15 @@ class Omissions:
 def _remember(names: dict[str, None], name: str) -> None:
     if len(names) < _MOST_NAMES:
         names[name] = None
+
+
+def _is_quiet(name: str, value: object, question: Question) -> bool:
+    """Whether it is an id, a label or the like, or one more name of an image that is shown."""
+    if not is_known(name) or plain(name) == "text":
+        return plain(name) in _BOOKKEEPING
+    if not isinstance(value, str) or not is_image_name(value) or plain(name).endswith("id"):
+        return True
+    return any(isinstance(shown, bytes) or PurePath(shown).stem == PurePath(value).stem for shown in question.images)
 
 
 def _is_an_image(value: object) -> bool:

@@ -67,7 +67,7 @@ def draw_batch(
     batch = _Batch(orders, count, seed, model, methods, given, overwrite)
     target = batch.free_name() if output is None else Path(output).expanduser()
     with ExitStack() as stack:
-        batch.open(target, stack)
+        batch.open(target, output is not None and is_folder(output), stack)
         for file, picture in batch.draw(progress):
             if on_picture is not None:
                 on_picture(file, picture)
@@ -104,8 +104,8 @@ class _Batch:
         self.index: PictureIndex | None = None
         self.records: dict[int, Mapping[str, Any]] = {}  # of the pictures that are saved, by their places
 
-    def _wanted(self, output: Path) -> list[Wanted]:
-        return wanted_pictures(self.orders, self.count, output, self.seed, self.described)
+    def _wanted(self, output: Path, in_folder: bool = False) -> list[Wanted]:
+        return wanted_pictures(self.orders, self.count, output, in_folder, self.seed, self.described)
 
     def free_name(self) -> Path:
         """The first that is unused, or that belongs to this batch when it was killed."""
@@ -116,13 +116,13 @@ class _Batch:
 
         return next(filter(is_free, numbered_names(Path("picture.png"))))
 
-    def open(self, output: Path, stack: ExitStack) -> None:
+    def open(self, output: Path, in_folder: bool, stack: ExitStack) -> None:
         """Refuse what cannot be written, before the model is loaded."""
         from mmdecode.utils.pictures import check_target
 
-        self.output, self.wanted, self.stack = output, self._wanted(output), stack
+        self.output, self.wanted, self.stack = output, self._wanted(output, in_folder), stack
         self.files = [own.file for own in self.wanted]
-        in_folder = is_folder(output)
+        self.in_folder = in_folder
         if in_folder:
             require(output.is_dir() or not os.path.lexists(output), f"{output} is a file. Name a folder, or a .png.")
             if output.is_dir():
@@ -193,7 +193,7 @@ class _Batch:
         return self.model
 
     def _save_index(self) -> None:
-        if self.index is None and is_folder(self.output):
+        if self.index is None and self.in_folder:
             self._lock()
         if self.index is not None:
             for place, record in self.records.items():

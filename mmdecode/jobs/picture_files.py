@@ -26,17 +26,18 @@ class Wanted:
         return record if record is not None and record.get("key") == self.key else None
 
 
-def is_folder(output: Path) -> bool:
-    return output.is_dir() or not output.suffix
+def is_folder(output: str | os.PathLike[str]) -> bool:
+    path = Path(output).expanduser()
+    return path.is_dir() or not path.suffix or os.fspath(output).endswith(("/", os.sep))
 
 
 def wanted_pictures(
-    orders: Sequence[Order], count: int, output: Path, seed: int | None, described: Mapping[str, Any]
+    orders: Sequence[Order], count: int, output: Path, in_folder: bool, seed: int | None, described: Mapping[str, Any]
 ) -> list[Wanted]:
     """`output` is a folder; or else the only picture, or the sheet beside which the pictures lie."""
     wanted: list[Wanted] = []
     owners: dict[str, Order] = {}
-    total, in_folder = len(orders) * count, is_folder(output)
+    total = len(orders) * count
     for number, order in enumerate(orders, 1):
         for copy in range(count):
             ending = f"-{copy + 1}.png" if count > 1 else ".png"

@@ -85,13 +85,17 @@ def _order(record: Record, prompt_field: str | None, template: str | None, colum
     require(isinstance(prompt, str | int | None), f"{record.where}: a prompt is a text or a class, not {prompt!r:.40}.")
 
     found = {key: name for key, names in _COLUMNS.items() if (name := _named(record, names)) not in (None, source)}
-    placed = columns.fields(record)
-    if found.get("size") in placed or not re.match(r"\s*\d", str(record.fields.get(found.get("size") or ""))):
+    placed = columns.fields(record, source)
+    if found.get("size") in placed or not re.match(r"[\s\[(]*\d", str(record.fields.get(found.get("size") or ""))):
         found.pop("size", None)  # it may be that of a thing in the picture
     given = {key: record.fields[str(name)] for key, name in found.items() if not is_blank(record.fields[str(name)])}
     name, seed = given.pop("name", None), given.pop("seed", None)
     if "guidance" in given:
         given["guidance"] = _number(given["guidance"], record, "guidance")
+    sides = [own for side in ("width", "height") if (own := _named(record, (side,))) and own not in placed]
+    if len(sides) == 2 and "size" not in given and not any(is_blank(record.fields[name]) for name in sides):
+        given["size"] = "x".join(str(record.fields[name]) for name in sides)
+        placed += sides
     used = (source, *found.values(), *placed)
     return Order(
         prompt if prompt is None or template is None else fill(template, str(prompt), values),

@@ -27,15 +27,17 @@ def lift_markers(text: str, images: int) -> tuple[int, str]:
 
 def place(turns: list[Turn], images: Mapping[int, Any], where: str) -> None:
     """Give each of the record's `images`, which come by their numbers, one slot in `turns`."""
-    has_its_own = any(isinstance(part, Slot) and part.image is not None for turn in turns for part in turn.parts)
-    left = dict(images)
+    own = [part.image for turn in turns for part in turn.parts if isinstance(part, Slot) and part.image is not None]
+    names = [image for image in own if isinstance(image, str)]
+    left = {number: image for number, image in images.items() if not (isinstance(image, str) and image in names)}
     for turn in turns:
+        turn.parts = [_by_number(part, left) for part in turn.parts]
         turn.parts = [piece for part in turn.parts for piece in _split_at_bare(part)]
         if images:
             turn.parts = [piece for part in turn.parts for piece in _split_at_numbers(part, images, left, where)]
 
     empty = [(turn, at) for turn in turns for at, part in enumerate(turn.parts) if _is_empty(part)]
-    if len(empty) == len(left) or (empty and not images and not has_its_own):
+    if len(empty) == len(left) or (empty and not images and not own):
         waiting = iter(left.values())
         for turn, at in empty:
             turn.parts[at] = Slot(next(waiting, ""))  # without an image, the record fails
@@ -43,13 +45,17 @@ def place(turns: list[Turn], images: Mapping[int, Any], where: str) -> None:
 
     all_lead = all(turn is empty[0][0] and at == number for number, (turn, at) in enumerate(empty))
     require(
-        all_lead or not images,
+        all_lead or not left,
         f"{where} marks {len(empty)} places with <image>, and has {len(left)} images for them. Make the two agree.",
     )
     first = empty[0][0] if empty else next(turn for turn in turns if turn.role == "user")
     for turn in turns:
         turn.parts = [part for part in turn.parts if not _is_empty(part)]
     first.parts[:0] = map(Slot, left.values())
+
+
+def _by_number(part: str | Slot, left: dict[int, Any]) -> str | Slot:
+    return Slot(left.pop(part.number)) if isinstance(part, Slot) and part.number in left else part
 
 
 def _is_empty(part: str | Slot) -> bool:

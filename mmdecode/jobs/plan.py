@@ -12,7 +12,7 @@ from typing import Any
 
 from mmdecode.errors import MMDecodeError, Note, require, warn
 from mmdecode.jobs import tasks
-from mmdecode.jobs.images import Photos, image_folders, locate
+from mmdecode.jobs.images import Photos, image_folders, locate, subfolders
 from mmdecode.jobs.omissions import Omissions
 from mmdecode.jobs.questions import Question, read_question
 from mmdecode.jobs.settings import PathLike, Settings
@@ -68,7 +68,7 @@ class Plan:
 
     def _fill(self, inputs: Inputs) -> None:
         settings = self.settings
-        columns, omissions = Columns(settings.prompt_template), Omissions(settings)
+        columns, omissions = Columns(settings.prompt_template, settings.prompt is not None), Omissions(settings)
         surveyed = columns.survey(self._read(inputs), lambda pair: pair[0], self._note)
         for record, folders in islice(surveyed, settings.limit):
             question = read_question(record, settings, columns)
@@ -95,7 +95,8 @@ class Plan:
             named.add(os.path.realpath(item))
             self.sources.append(item)
             folders, is_empty = image_folders(item, self.settings), True
-            for record in read_records(item, by_image=not self.settings.audit, note=self._note):
+            wanted = {"by_image": not self.settings.audit, "questions": self.settings.prompt is None}
+            for record in read_records(item, **wanted, note=self._note):
                 is_empty = False
                 yield record, folders
             require(not is_empty, f"{item} holds no {'images' if os.path.isdir(item) else 'records'}.")
@@ -152,7 +153,7 @@ class Plan:
         return int(times)
 
     def _group(self, record: Record, names: Photos, folders: tuple[Path, ...]) -> tuple[int, str]:
-        wanted = (names, folders, record.fields.get("category"))
+        wanted = (names, folders, subfolders(record))
         if self._last[0] == wanted:
             return self._last[1]
         photos = locate(names, record, folders)

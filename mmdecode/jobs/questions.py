@@ -1,5 +1,6 @@
 """From an input record to all that the model is given for it."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,7 +19,10 @@ from mmdecode.utils.plain import jsonable
 from mmdecode.utils.questions import asks_yes_or_no
 from mmdecode.utils.templates import fill
 
+_THE_PARTS = "\0"  # stands in for a question of several parts while the template is filled
+_VIDEO_NAMES = ("video", "videos", "videopath")
 _SYSTEM_NAMES = ("system", "systemprompt")
+_A_NAME = re.compile(r"[!-~]*")  # such as llava-1.5, which says who answered
 
 
 @dataclass
@@ -51,18 +55,21 @@ class _Reader:
         if self.request is not None:
             record = replace(record, fields=self.request.fields)
             question.read.update(self.request.read)
+        if self.request is not None and settings.prompt is None:
             question.options, question.left_out = jsonable(self.request.options), self.request.left_out
         self.record = record
         self.is_common = settings.prompt is not None or settings.audit  # the record's own question is not asked
         usual = settings.fields.names(record, "prompt")
         self.field = next(iter(usual), None) if self.is_common else settings.fields.name(record, "prompt")
+        question.read.update(usual)
 
     def read(self) -> Question:
         question, record = self.question, self.record
         turns = self._conversation() or [Turn("user", [self._own_text()])]
         asked = next(turn for turn in reversed(turns) if turn.role == "user")
 
-        sources = [*(turn.text for turn in turns), *read_options(record)[0].values()]
+        options, option_fields = ({}, []) if self.is_common else read_options(record)
+        sources = [*(turn.text for turn in turns), *options.values()]
         names = image_fields(record, self.settings, set().union(*map(placing.numbers_in, sources)))
         images = images_in(record, names)
         question.read.update(names)
@@ -72,15 +79,20 @@ class _Reader:
             turn.parts = [piece for part in turn.parts for piece in _with_markers_lifted(part, len(images))]
         bare = asked.text
         question.own = None if self.is_common or (self.field is None and not question.is_conversation) else bare
-        has_options = self._complete(asked)
+        options = {} if question.own is None else options
+        self._complete(asked, options, option_fields)
         question.text = asked.text
         is_labelled = self.settings.prompt is None and _has_yes_no_label(record)
-        question.yes_no = not has_options and (asks_yes_or_no(question.text) or is_labelled)
+        question.yes_no = not options and (asks_yes_or_no(question.text) or is_labelled)
 
         turns = self._with_system(turns)
         placing.place(turns, images, record.where)
         slots = [part for turn in turns for part in turn.parts if isinstance(part, Slot)]
         question.images = tuple(name_or_content(slot.image, record.where) for slot in slots)
+        is_of_a_video = not slots and any(plain(name) in _VIDEO_NAMES and own for name, own in record.fields.items())
+        require(
+            not is_of_a_video, f"{record.where} is about a video, which cannot be shown. Give frames as its images."
+        )
         if not slots and (question.own is None or placing.numbers_in(question.text)):
             question.images = ("",)  # there is nothing to describe, and the record fails
 
@@ -100,6 +112,8 @@ class _Reader:
             is_meant = name != self.field and plain(name) in ("conversations", "messages") and not self.is_common
             require(not is_meant, f"{record.where}: {name!r} is not a list of messages, each with a role and content.")
             return None
+        if self.is_common and self.settings.fields.names(record, "image"):
+            return None
         conversation = read_conversation(messages, record.where)
         turns = conversation.turns
         question.read.add(name)
@@ -110,8 +124,8 @@ class _Reader:
 
         question.is_plain = False
         question.left_out += conversation.left_out
-        # A request's last message is there to be continued. A dataset's is the answer that the model should give.
-        while self.request is None and turns[-1].role == "assistant":
+        # In a batch, a last message is there to be continued. In a dataset, it is the answer that is wanted.
+        while not (self.request and self.request.is_batch_line) and turns[-1].role == "assistant":
             question.reference = turns.pop().text
         return turns
 
@@ -123,31 +137,29 @@ class _Reader:
             own = (value for name, value in record.fields.items() if name not in record.attached)
             asks = any(isinstance(value, str) and "?" in value and " " in value for value in own)
             require(
-                self.columns.values(record) or not (asks or _has_yes_no_label(record)),
+                self.columns.values(record, None) or not (asks or _has_yes_no_label(record)),
                 f"{record.where}: no field has a usual name for the question. Name one of {', '.join(record.fields)} "
                 "with --prompt-field, or give --prompt.",
             )
             return common_prompt(self.settings)
         text = record.fields[self.field]
-        self.question.read.add(self.field)
         require(not is_blank(text), f"{record.where}: the question is empty.")
         require(isinstance(text, str), f"{record.where}: the question must be text, not {text!r:.40}.")
         return str(text)
 
-    def _complete(self, asked: Turn) -> bool:
-        """Put the hint, the options and the template around the question. Returns whether it has options."""
+    def _complete(self, asked: Turn, options: dict[str, str], option_fields: list[str]) -> None:
+        """Put the hint, the options and the template around the question."""
         record, question = self.record, self.question
-        values = self.columns.values(record, self.field)
-        placed = self.columns.fields(record)
-        question.read.update(placed)
+        # A conversation is a question too, although it is no field's text.
+        own_field = self.field or ("messages" if question.is_conversation else None)
+        values, placed = self.columns.values(record, own_field), self.columns.fields(record, own_field)
+        hint = None if question.own is None else hint_field(record)
+        question.read.update([*placed, *(option_fields if options else ()), *filter(None, [hint])])
 
-        options, option_fields = read_options(record) if question.own is not None else ({}, [])
-        hint = hint_field(record) if question.own is not None else None
-        question.read.update([*option_fields, *filter(None, [hint])])
         hint_text = "" if hint is None or is_blank(record.fields[hint]) else str(record.fields[hint]).strip()
         before = "" if hint in placed or hint_text in asked.text else f"{hint_text}\n"
-        is_listed = not set(placed).isdisjoint(option_fields) or lists_options(asked.text, options)
-        after = "" if is_listed else f"\n{option_lines(options)}"
+        are_placed = all(name in placed or is_blank(record.fields[name]) for name in option_fields)
+        after = "" if are_placed or lists_options(asked.text, options) else f"\n{option_lines(options)}"
         question.is_plain &= not (before or after or values)
 
         # The text may be in several parts, with images between them. Only its ends change.
@@ -158,17 +170,17 @@ class _Reader:
         if len(texts) == 1:
             asked.parts[texts[0]] = fill(self.settings.prompt_template, f"{before}{asked.text}{after}", values)
         elif texts:
-            start, _, end = fill(self.settings.prompt_template, f"{before}\0{after}", values).partition("\0")
+            framed = fill(self.settings.prompt_template, f"{before}{_THE_PARTS}{after}", values)
+            start, _, end = framed.partition(_THE_PARTS)
             asked.parts[texts[0]] = f"{start}{asked.parts[texts[0]]}"
             asked.parts[texts[-1]] = f"{asked.parts[texts[-1]]}{end}"
-        return bool(options)
 
     def _with_system(self, turns: list[Turn]) -> list[Turn]:
         fields = self.record.fields
         name = next((name for name in fields if plain(name) in _SYSTEM_NAMES), None)
         if name is None or self.question.own is None or name in self.question.read or turns[0].role == "system":
             return turns
-        if not isinstance(fields[name], str) or is_blank(fields[name]):
+        if not isinstance(fields[name], str) or _A_NAME.fullmatch(fields[name].strip()):
             return turns
         self.question.read.add(name)
         return [Turn("system", [fields[name]]), *turns]

@@ -20,7 +20,9 @@ _LOOK_AHEAD = 200  # records
 class Columns:
     """A name in braces is a column if one of the first records has it. A record that lacks it gives no text."""
 
-    def __init__(self, template: str | None) -> None:
+    def __init__(self, template: str | None, has_prompt: bool = False) -> None:
+        """`has_prompt` if one is given for all records."""
+        self._slots, self._has_prompt = set(slots(template)), has_prompt
         self.wanted = [name for name in dict.fromkeys(slots(template)) if name not in ("prompt", "")]
         self._doubled = [name for name in doubled_slots(template) if name not in PROMPT_SLOTS]
         self.found: set[str] = set()
@@ -43,19 +45,23 @@ class Columns:
         yield from seen
         yield from items
 
-    def fields(self, record: Record) -> list[str]:
+    def _names(self, record: Record, question_field: str | None) -> list[str]:
+        of_the_question = {name for name in PROMPT_SLOTS if question_field and _field(record, name) == question_field}
+        is_placed = self._slots & {"prompt", "", *of_the_question}
+        taken = of_the_question if is_placed or not (question_field or self._has_prompt) else PROMPT_SLOTS
+        return [name for name in self.wanted if name not in taken]
+
+    def fields(self, record: Record, question_field: str | None) -> list[str]:
         """Those of the record's that the template shows."""
-        shown = [field for name in self.wanted if (field := _field(record, name)) is not None]
+        shown = [field for name in self._names(record, question_field) if (field := _field(record, name)) is not None]
         has_options = any(plain(name) in OPTION_LISTS for name in self.wanted)
         return shown + read_options(record)[1] if has_options else shown
 
     def values(self, record: Record, question_field: str | None = None) -> dict[str, str]:
-        """`{question}` and `{text}` stay the whole prompt, unless they are the names of other columns."""
+        """`{question}` and `{text}` stay the prompt, unless that has another place, or there is none."""
         values = {}
-        for name in self.wanted:
+        for name in self._names(record, question_field):
             value = _value(record, name)
-            if name in PROMPT_SLOTS and value is not None and _field(record, name) == question_field:
-                continue
             if value is not None or name in self.found:
                 self.found.add(name)
                 values[name] = value or ""

@@ -2,10 +2,11 @@
 
 import math
 import re
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
 from charset_normalizer import from_bytes
 
@@ -26,7 +27,7 @@ def open_text(path: Path) -> TextIO:
     # The order decides among those that decode: on short files, the library's statistics misjudge even valid UTF-8.
     matches = from_bytes(sample, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
     match = min(matches, key=lambda match: allowed.index(match.encoding), default=None)
-    if match is None or "\0" in str(match)[:4096] or (match.encoding == "cp1252" and _NOT_WESTERN.search(sample)):
+    if match is None or "\0" in str(match)[:4096] or (match.encoding == "cp1252" and _is_foreign(path)):
         raise undecodable(path)
     return path.open(encoding="utf-8-sig" if match.encoding == "utf_8" else match.encoding)
 
@@ -44,10 +45,19 @@ def undecodable(path: Path) -> MMDecodeError:
     )
 
 
+def _is_foreign(path: Path) -> bool:
+    with path.open("rb") as file:
+        return any(not block.isascii() and _NOT_WESTERN.search(block) for block in _blocks(file))
+
+
+def _blocks(file: BinaryIO) -> Iterator[bytes]:
+    return iter(partial(file.read, _BLOCK), b"")
+
+
 def _sample(path: Path) -> bytes:
     """The file's start, and the first blocks that are not ASCII."""
     with path.open("rb") as file:
-        blocks = iter(partial(file.read, _BLOCK), b"")
+        blocks = _blocks(file)
         sample = next(blocks, b"") + b"".join(islice((block for block in blocks if not block.isascii()), _BLOCKS))
         whole = _WHOLE_CHARACTERS.match(sample) if file.read(1) else None
     return whole[0] if whole else sample

@@ -5,7 +5,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -21,24 +21,29 @@ METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _SHARDS = (".arrow", ".parquet")
 _SPLITS = ("train", "training", "validation", "valid", "val", "dev", "test", "testing", "eval")
 _NOT_IMAGES = (".txt", ".json", ".jsonl", ".csv", ".tsv", ".md", ".xmp", ".caption", ".npz", *_SHARDS)
+_TABLES = (".jsonl", ".csv", ".tsv", ".xlsx")
 _EXAMPLES = 5
 
 
-def read_folder(folder: Path, source: str, read_file: ReadFile, note: Note) -> Iterator[Record]:
+def read_folder(folder: Path, source: str, read_file: ReadFile, note: Note, questions: bool) -> Iterator[Record]:
+    """Without `questions`, each image is one record whatever its metadata asks."""
+
     def named(path: Path) -> str:
         return os.path.join(source, path.relative_to(folder))
 
     survey = _Survey.of(folder, note)
     # MME's download holds its questions twice: beside the images, and as templates for the results.
-    if questions := [path for path in survey.mme if not mme.is_results(path)]:
-        for path in questions:
+    if of_mme := [path for path in survey.mme if not mme.is_results(path)]:
+        for path in of_mme:
             yield from mme.read_questions(path, folder, named(path))
     elif files := survey.mme or ([] if survey.has_images else survey.shards):
+        for path in (own for suffix, own in survey.examples.items() if suffix in _TABLES and not survey.mme):
+            note(f"{source}: only its Arrow and Parquet files are read. To include {path.name}, name it as an input.")
         for path in files:
             yield from read_file(path, named(path))
     else:
         tables = [(path, read_file(path, named(path))) for path in survey.metadata]
-        yield from _ImageFolder(folder, source, survey, note).records(tables)
+        yield from _ImageFolder(folder, source, survey, note, questions).records(tables)
 
 
 def walk(folder: Path, note: Note | None = None) -> Iterator[Path]:
@@ -48,16 +53,18 @@ def walk(folder: Path, note: Note | None = None) -> Iterator[Path]:
         if note is not None:
             note(f"{error.filename} is left out: {error.strerror}.")
 
-    visited = [folder.resolve()]
+    root = Path(os.path.realpath(folder))
+    elsewhere: set[Path] = set()
 
     def is_new(path: Path) -> bool:
-        if not path.is_symlink():
-            return True
         target = Path(os.path.realpath(path))
-        if any(target.is_relative_to(seen) or seen.is_relative_to(target) for seen in visited):
-            return False
-        visited.append(target)
-        return True
+        if target.is_relative_to(root):
+            return target == root / path.relative_to(folder)  # or else it is another name for a part of the folder
+        if root.is_relative_to(target) and note is not None:
+            note(f"{path} is left out, since it leads to a folder above. Name that one to include it.")
+        is_unseen = target not in elsewhere and not root.is_relative_to(target)
+        elsewhere.add(target)
+        return is_unseen
 
     for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
         shown = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
@@ -110,8 +117,9 @@ class _Survey:
 
 
 class _ImageFolder:
-    def __init__(self, folder: Path, source: str, survey: _Survey, note: Note) -> None:
+    def __init__(self, folder: Path, source: str, survey: _Survey, note: Note, questions: bool) -> None:
         self.folder, self.source, self.survey, self.note = folder, source, survey, note
+        self.may_ask = questions
         self.listed: set[str] = set()
         self.has_questions = False
         self.count = 0
@@ -148,13 +156,14 @@ class _ImageFolder:
             given = [name for value in values for name in (value if isinstance(value, list) else [value]) if name]
             names = [posixpath.normpath(posixpath.join(start, str(name).replace("\\", "/"))) for name in given]
             rest = {name: value for name, value in row.fields.items() if name not in (*columns, "image")}
-            asks = asks_something(row)
+            captions = tuple(dict.fromkeys(("text", *row.captions)))
+            asks = self.may_ask and asks_something(replace(row, captions=captions))
             self.has_questions |= asks
             is_there = bool(names) and all(os.path.isfile(self.folder / name) for name in names)
             absent += not (asks or is_there)
             # An image with several captions is still one image to describe.
             if asks or (is_there and not self.listed.issuperset(names)):
-                yield self._record(names[0] if len(names) == 1 else names, rest, row.captions)
+                yield self._record(names[0] if len(names) == 1 else names, rest, captions)
             self.listed.update(names)
         if absent:
             self.note(f"{absent:,} rows of {path.name} in {self.source} name no file that exists, and are left out.")

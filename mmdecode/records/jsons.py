@@ -76,7 +76,7 @@ def _is_a_conversation(value: Any) -> bool:
 def _is_coco(groups: dict[str, list[Any]]) -> bool:
     """Whether it lists its images, and no questions about them."""
     images = groups.get("images", ())
-    if not images or not all("id" in image and "file_name" in image for image in images):
+    if not images or not all("id" in image and ("file_name" in image or "coco_url" in image) for image in images):
         return False
     listed = (groups[name][0] for name in _WRAPPERS if name in groups)
     return not any(Fields(answers=True).names(Record(first, "", 1), "prompt") for first in listed)

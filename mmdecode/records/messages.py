@@ -28,6 +28,7 @@ class Slot:
     """Where an image stands. Without an `image` of its own, it takes one of the record's."""
 
     image: Any = None
+    number: int | None = None  # which of those, from 1
 
 
 @dataclass
@@ -92,10 +93,9 @@ def _turn(message: Any, left_out: list[str]) -> Turn:
     require(isinstance(message, Mapping), f"a message is an object with a role and content, not {message!r:.40}.")
     rest = _filled(message)
     role, content, images = _take(rest, _ROLE_KEYS), _take(rest, _CONTENT_KEYS), _take(rest, ("images", "image"))
+    role = str(role).strip().lower()
     require(rest.keys().isdisjoint(_TOOL_KEYS), "tools cannot be called. Remove the messages about them.")
-    require(
-        str(role).lower() in _ROLES, f"the role {role!r:.40} is not system, user or assistant. Rename or remove it."
-    )
+    require(role in _ROLES, f"the role {role!r:.40} is not system, user or assistant. Rename or remove it.")
     require(content is not None or images is not None, f"it has no content, only: {', '.join(map(str, message))}.")
 
     parts: list[str | Slot] = []
@@ -104,7 +104,7 @@ def _turn(message: Any, left_out: list[str]) -> Turn:
     if content is not None:
         parts += (_part(part, left_out) for part in (content if isinstance(content, list | tuple) else [content]))
     left_out += [str(key) for key in rest if key not in _IDLE_KEYS]
-    return Turn(_ROLES[str(role).lower()], parts)
+    return Turn(_ROLES[role], parts)
 
 
 def _part(part: Any, left_out: list[str]) -> str | Slot:
@@ -123,7 +123,8 @@ def _part(part: Any, left_out: list[str]) -> str | Slot:
         if isinstance(image, Mapping) and ("url" in image or "data" in image):
             rest |= {key: value for key, value in image.items() if key not in ("url", "data", "media_type")}
             image = image.get("url") or image.get("data")
-        result = Slot(None if is_blank(image) else image)
+        number = rest["index"] + 1 if isinstance(rest.get("index"), int) else None
+        result = Slot(None, number) if is_blank(image) else Slot(image)
     else:
         raise MMDecodeError(f"only text and images can be shown to the model, not {kind!r:.40}. Remove that part.")
     is_idle = {"detail": rest.get("detail") != "low", "text": is_blank(rest.get("text"))}

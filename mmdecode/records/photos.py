@@ -72,7 +72,7 @@ def listed(value: Any) -> Any:
     """The list that a table's cell spells out, as pandas and JSON write one. Any other value is returned as it is."""
     if getattr(value, "ndim", 0) == 1:  # a data frame's
         return value.tolist()
-    if not isinstance(value, str) or not re.match(r"\s*\[\s*['\"\]]", value) or value.count(",") > _LONGEST_LIST:
+    if not isinstance(value, str) or not re.match(r"\s*\[\s*['\"\]\d-]", value) or value.count(",") > _LONGEST_LIST:
         return value
     with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         items = ast.literal_eval(value.strip())

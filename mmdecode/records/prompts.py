@@ -1,6 +1,7 @@
 """Files of prompts for an image generator: a prompt on each line, or records."""
 
 import os
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -50,7 +51,9 @@ def _is_a_table(path: Path, opening: str) -> bool:
     lines = opening.splitlines() or [""]
     if path.suffix.lower() not in _TABLE_SUFFIXES:
         return _names_a_prompt(lines[0].split("\t")) and ("\t" in lines[0] or plain(lines[0]) in ("prompt", "prompts"))
-    if any(_names_a_prompt(line.split(mark)) for line in lines[:10] for mark in "\t,;|"):
+    rows = [[cell for cell in re.split("[\t,;|]", line) if cell.strip()] for line in lines]
+    below_titles = next((cells for cells in rows[:10] if len(cells) > 1), [])
+    if _names_a_prompt(rows[0]) or _names_a_prompt(below_titles):
         return True
     # Without a known name, tabs or words without spaces between them still make a header.
     return "\t" in lines[0] or (" " not in lines[0] and any(mark in lines[0] for mark in ",;|"))

@@ -30,18 +30,24 @@ _REFUSED = {
 }
 
 
-def read_records(path: str | os.PathLike[str], *, by_image: bool = False, note: Note = warn) -> Iterator[Record]:
+def read_records(
+    path: str | os.PathLike[str], *, by_image: bool = False, questions: bool = True, note: Note = warn
+) -> Iterator[Record]:
     """The records of a JSON, CSV, TSV, Excel, Parquet or Arrow file, of MME's text files, or of a folder.
 
     They are read as they are asked for. Records made from file names and from MME's files have the fields `image`,
     `question`, `label`, `answer` and `category`, as far as those are known. With `by_image`, a file in COCO's format
-    gives its images and not its annotations. `note` is told of whatever is left out.
+    gives its images and not its annotations. Without `questions`, a folder gives its images and not the questions of
+    its metadata. `note` is told of whatever is left out.
     """
     source, location = os.fspath(path), Path(os.path.expanduser(path))
     read_file = partial(_file, by_image=by_image, note=note)
     with reading(location, source):
         require(location.is_dir() or location.is_file(), f"{source} is not a regular file. Save the records to one.")
-        yield from read_folder(location, source, read_file, note) if location.is_dir() else read_file(location, source)
+        if location.is_dir():
+            yield from read_folder(location, source, read_file, note, questions)
+        else:
+            yield from read_file(location, source)
 
 
 def each_input(inputs: Inputs) -> Iterator[str | Record]:
@@ -51,7 +57,8 @@ def each_input(inputs: Inputs) -> Iterator[str | Record]:
         raise MMDecodeError(f"This dataset has splits. Give one, as in dataset[{next(iter(given))!r}].")
     if hasattr(given, "itertuples"):
         columns = [*map(str, given.columns)]
-        given = (dict(zip(columns, row, strict=True)) for row in given.itertuples(index=False))
+        rows = given.astype(object).where(given.notna(), None).itertuples(index=False)
+        given = (dict(zip(columns, row, strict=True)) for row in rows)
     for number, item in enumerate([given] if isinstance(given, str | os.PathLike | Mapping) else given, 1):
         if isinstance(item, Record | Mapping):
             yield item if isinstance(item, Record) else Record(dict(item), "records", number)

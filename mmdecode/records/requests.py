@@ -26,13 +26,14 @@ class ApiRequest:
     read: tuple[str, ...]  # the record's fields that this accounts for
     options: dict[str, Any] = field(default_factory=dict)  # of `VLM.ask`
     left_out: list[str] = field(default_factory=list)
+    is_batch_line: bool = False
 
 
 def as_request(record: Record) -> ApiRequest | None:
     given = record.fields
     if isinstance(given.get("body"), Mapping) and ("custom_id" in given or "url" in given):
         return _from_batch(given, record.where)
-    is_ollamas = "prompt" in given and "images" in given
+    is_ollamas = "prompt" in given and ("images" in given or isinstance(given.get("options"), Mapping))
     if isinstance(given.get("model"), str) and ("messages" in given or is_ollamas):
         own = [name for name in given if name in (*_OPTIONS, *_IDLE, *_NEUTRAL, "response_format", "logprobs")]
         own += ["options"] if isinstance(given.get("options"), Mapping) else []
@@ -55,7 +56,9 @@ def _from_batch(line: Mapping[str, Any], where: str) -> ApiRequest:
         body["system"] = body.pop("instructions")
     require("messages" in body, f"{where}: the request's body has no messages.")
     fields = {name: value for name, value in line.items() if name not in _ENVELOPE}
-    request = ApiRequest(fields | {name: body.pop(name) for name in _QUESTION if name in body}, _ENVELOPE)
+    request = ApiRequest(
+        fields | {name: body.pop(name) for name in _QUESTION if name in body}, _ENVELOPE, is_batch_line=True
+    )
     _add_options(request, body, where)
     return request
 

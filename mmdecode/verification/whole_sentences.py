@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from mmdecode.utils.reasoning import END_OF_REASONING
 from mmdecode.verification import sentences
 from mmdecode.verification.prose import finished_part
 from mmdecode.verification.sentences import Sentence
@@ -20,22 +21,36 @@ class WholeSentences:
     """The `Trimmer` behind `whole_sentences=True`."""
 
     def settled(self, text: str) -> str:
-        return text[: _whole(text, is_over=False).length].rstrip()
+        reasoning, answer = _apart(text)
+        return (reasoning + answer[: _whole(answer, is_over=False).length]).rstrip()
 
     def final(self, text: str, ran_out: bool) -> str | None:
-        may_go_on = ran_out and text[-2:-1].isdigit()  # as "3." does in "3.5"
-        whole, period = _whole(text, is_over=not may_go_on), _looping_phrase(text)
-        if not (ran_out or whole.repeats or period):
-            return text
-        if whole.length:
-            return text[: whole.length].rstrip()
-        # Not even the first sentence has ended, so it is closed after its last whole phrase.
-        return finished_part(_said_once(text, period) if period else text).rstrip() or None
+        reasoning, answer = _apart(text)
+        ended = _ended(answer, ran_out)
+        return None if ended is None else reasoning + ended
 
     def loops(self, tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) -> bool:
         if _looping_phrase(decode(tokens[-_TAIL:])):
             return True
-        return bool(_MAY_END_A_SENTENCE.search(decode(tokens[-1:]))) and _whole(decode(tokens), is_over=True).repeats
+        has_ended = _MAY_END_A_SENTENCE.search(decode(tokens[-1:]))
+        return bool(has_ended) and _whole(_apart(decode(tokens))[1], is_over=True).repeats
+
+
+def _apart(text: str) -> tuple[str, str]:
+    """A model that thinks aloud will say its conclusion again, so its answer is judged alone."""
+    reasoning, closing, answer = text.partition(END_OF_REASONING)
+    return (reasoning + closing, answer) if closing else ("", text)
+
+
+def _ended(text: str, ran_out: bool) -> str | None:
+    may_go_on = ran_out and text[-2:-1].isdigit()  # as "3." does in "3.5"
+    whole, period = _whole(text, is_over=not may_go_on), _looping_phrase(text)
+    if not (ran_out or whole.repeats or period):
+        return text
+    if whole.length:
+        return text[: whole.length].rstrip()
+    # Not even the first sentence has ended, so it is closed after its last whole phrase.
+    return finished_part(_said_once(text, period) if period else text).rstrip() or None
 
 
 class _Whole(NamedTuple):

@@ -40,6 +40,7 @@ CASES = {
     "a numbered loop": ("".join(f"{n}. {CAT}\n" for n in range(1, 9)), None, f"1. {CAT}"),
     "a phrase again": (CAT + " There is" + " a cup, a jug," * 20, None, CAT),
     "the same under two headings": (f"## One\n{CAT}\n## Two\n{CAT}", None, f"## One\n{CAT}\n## Two\n{CAT}"),
+    "a conclusion after reasoning": (f"{CAT}\n</think>\n\n{CAT}", None, f"{CAT}\n</think>\n\n{CAT}"),
     "a table's rule": ("| a |\n|" + "-" * 60 + "|", None, "| a |\n|" + "-" * 60 + "|"),
 }
 

@@ -69,8 +69,18 @@ def test_an_existing_sidecar_is_never_replaced_unasked():
     assert Path("photos/red.txt").read_text().startswith("=HYPER")
 
 
-def test_two_captions_for_one_sidecar_are_refused():
+def test_several_folders_keep_their_names():
+    paint("more", "red.png")
+    Path("more/red.png").write_bytes(content("white"))
+    run(["photos", "more"])
+    mm.export("out.jsonl", "set", to="metadata")
+    assert {"photos/red.png", "more/red.png"} < {row["file_name"] for row in read("set/metadata.jsonl")}
+
+
+def test_two_pictures_for_one_sidecar_are_refused():
     Path("photos/red.jpg").write_bytes(content("red", "JPEG"))
+    with pytest.raises(mm.MMDecodeError, match=r"also be the caption of red\.jpg"):
+        export(to="sidecars")
     run("photos", "runs/out.jsonl")
     with pytest.raises(mm.MMDecodeError, match="would both be written"):
         export(to="sidecars", overwrite=True)
@@ -90,7 +100,8 @@ def test_datasets_loads_the_metadata(folder, tmp_path):
 
 def test_images_that_only_the_input_holds_become_files():
     rows = "".join(f"{n}\t{encoded(colour)}\tIs it {colour}?\n" for n, colour in enumerate(["red", "blue"]))
-    Path("in.tsv").write_text(f"index\timage\tquestion\n{rows}")
+    rows = rows.replace("\n", "\tphotos/sub/lime.png\n")  # another picture has the name that it once had
+    Path("in.tsv").write_text(f"index\timage\tquestion\timage_path\n{rows}")
     run("in.tsv")
     with_answers("out.jsonl", [("red", -1), ("blue", -2)])
     with pytest.raises(mm.MMDecodeError, match="Name a folder for the images with -o"):

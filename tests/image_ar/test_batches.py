@@ -64,6 +64,8 @@ def test_lines_that_only_look_like_records(tmp_path):
     for first in range(3):
         (tmp_path / "a.txt").write_text("\n".join(lines[first:]))
         assert [order.prompt for order in read_orders(tmp_path / "a.txt", None, None, None, print)] == lines[first:]
+    (tmp_path / "a.csv").write_text("fox, red\nshop sign, text\ncat, black\n")
+    assert len(read_orders(tmp_path / "a.csv", None, None, None, print)) == 3
 
 
 def test_each_record_has_its_own_name_seed_guidance_and_negative_prompt(draw, painter):
@@ -86,7 +88,7 @@ def test_each_record_has_its_own_name_seed_guidance_and_negative_prompt(draw, pa
 
 def test_a_folder_and_a_sheet_have_the_pictures_of_draw_many(draw, painter):
     expected = [own.image.tobytes() for own in painter.draw_many(["a", "b"], count=2, seed=5)]
-    for output in ("out", "all.png"):
+    for output in ("cfg7.5/", "all.png"):
         assert [Image.open(file).tobytes() for file in draw(["a", "b"], output, count=2, seed=5).files] == expected
 
 

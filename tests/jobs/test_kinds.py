@@ -134,6 +134,20 @@ ASKED = {
         "u:[red]Which? (A) x (B) y.a:",
     ),
     "NumPy's list": ({"image": "red.png", "text": "Q", "options": "['x y' 'z']"}, "u:[red]Q\nA. x y\nB. z.a:"),
+    "options with gaps and letters": (
+        {"image": "red.png", "text": "Q", "A": "A.x", "C": "C.y"},
+        "u:[red]Q\nA.x\nC.y.a:",
+    ),
+    "numbers as options": ({"image": "red.png", "text": "Q", "options": "[1, 2]"}, "u:[red]Q\nA. 1\nB. 2.a:"),
+    "parts with an index": (
+        {"images": TWO, "messages": [user({"type": "image", "index": 1}, text("or"), {"type": "image", "index": 0})]},
+        "u:[blue]or[red].a:",
+    ),
+    "an image named twice": ({"image": "red.png", "messages": [user("Q", images=["red.png"])]}, "u:[red]Q.a:"),
+    "a dataset that names its model": (
+        {"model": "teacher", "image": "red.png", "messages": [user("Q"), {"role": "assistant", "content": "A"}]},
+        "u:[red]Q.a:",
+    ),
     "an empty image beside its path": ({"image": "", "image_path": "red.png", "question": "Q"}, "u:[red]Q.a:"),
 }
 
@@ -255,25 +269,27 @@ def test_a_folder_answers_every_picture_and_names_the_other_files():
     Path("f/4.dat").write_bytes(content("white", "WEBP"))
     paint(".", "elsewhere/yellow.png")
     Path("f/deep/link").symlink_to("../../elsewhere")
+    paint(".", "elsewhere/inner/black.png")
+    Path("f/deep/a").symlink_to("../../elsewhere/inner")
     Path("f/deep/circle").symlink_to("..")
     for name in ("a.pdf", "b.pdf", "raw.cr2"):
         Path("f", name).write_text("not a picture")
     result = run("f", prompt="Say")
-    assert result.prompts == [f"u:[{colour}]Say.a:" for colour in ("red", "lime", "blue", "white", "yellow")]
+    assert result.prompts == [f"u:[{colour}]Say.a:" for colour in ("red", "lime", "blue", "white", "black", "yellow")]
     assert "a.pdf and 1 like it, raw.cr2" in result.notes[0]
 
 
 def test_an_image_folder_with_captions_is_captioned_and_its_columns_can_be_named():
     paint("f", "train/red.png", "train/blue.png", "train/lime.png")
     rows = [
-        {"file_name": name, "text": f"My {name[:3]}", "place": "Rome"} for name in ("red.png", "red.png", "blue.png")
+        {"file_name": name, "text": f"My {name[:3]}?", "place": "Rome"} for name in ("red.png", "red.png", "blue.png")
     ]
     write(Path("f/train/metadata.jsonl"), [*rows, {"file_name": "gone.png", "text": "x"}])
     result = run("f")
     assert result.prompts == [f"u:[{colour}]Describe this image..a:" for colour in ("red", "blue", "lime")]
     assert all(any(word in note for note in result.notes) for word in ("1 rows", "place", '--prompt-field "text"'))
     named = run("f", "named.jsonl", prompt_template="{folder} in {place}: {text}")
-    assert named.prompts == ["u:[red]train in Rome: My red.a:", "u:[blue]train in Rome: My blu.a:", named.prompts[2]]
+    assert named.prompts == ["u:[red]train in Rome: My red?.a:", "u:[blue]train in Rome: My blu?.a:", named.prompts[2]]
     assert named.prompts[2] == "u:[lime]train in : .a:"
 
 
@@ -282,6 +298,7 @@ def test_an_image_folder_with_questions_or_classes():
     Path("f/metadata.csv").write_text("file_name,question,answer\nred.png,One?,x\nred.png,Two?,y\nblue.png,Three?,z\n")
     result = run("f")
     assert result.prompts == ["u:[red]One?.a:", "u:[red]Two?.a:", "u:[blue]Three?.a:"] and "lime.png" in result.notes[0]
+    assert len(run("f", "all.jsonl", prompt="Say").prompts) == 3
     paint("g", "train/yes/red.png")
     assert run("g", "g.jsonl", prompt_template="A {label}").prompts == ["u:[red]A yes.a:"]
 
@@ -305,6 +322,7 @@ def test_datasets_and_data_frames():
     [
         ("{prompt}\\nThe letter:", "Look.\nWhich?\nA. x\nB. y\nThe letter:"),
         ("{question} {A} or {B}? ({Hint})", "Which? x or y? (Look.)"),
+        ("{prompt} Is it {A}?", "Look.\nWhich?\nA. x\nB. y Is it x?"),
         ("{Main Topic}: {question}\\n{options}", "art: Look.\nWhich?\nA. x\nB. y"),
         ('{text} as {"A": 1} or {{hint}}, {unknown}', 'Look.\nWhich?\nA. x\nB. y as {"A": 1} or {hint}, {unknown}'),
     ],
@@ -316,6 +334,24 @@ def test_a_template_names_any_column(template, expected):
     assert any("{unknown} is no column" in note for note in result.notes) == ("unknown" in template)
 
 
+def test_what_version_0_1_asked_is_still_asked():
+    record = {"image": "red.png", "question": "Q", "text": "Reference", "a": 3, "b": 4}
+    assert run([record], prompt_template="{text} Short").prompts == ["u:[red]Q Short.a:"]
+    odd = {"image": "red.png", "candidates": [*range(30)], "conversations": [{"from": "function_call", "value": "x"}]}
+    assert run([odd], "odd.jsonl", prompt="Say").prompts == ["u:[red]Say.a:"]
+
+
+def test_scienceqa_and_missing_values_of_pandas():
+    import pandas
+
+    paint("test/5", "red.png")
+    Path("test/5/red.png").rename("test/5/image.png")
+    Path("problems.json").write_text(json.dumps({"5": {"question": "Q", "image": "image.png", "split": "test"}}))
+    rows = [{"image": "red.png", "question": "Q", "hint": hint, "A": "x", "B": hint} for hint in (None, "y")]
+    assert run("problems.json").prompts == ["u:[red]Q.a:"]
+    assert run(pandas.DataFrame(rows).convert_dtypes(), "frame.jsonl").prompts[0] == "u:[red]Q\nA. x.a:"
+
+
 def test_a_column_that_only_later_records_have():
     records = [{"image": "red.png", "question": "A"}, {"image": "red.png", "question": "B", "context": "C "}]
     assert run(records, prompt_template="{context}{prompt}").prompts == ["u:[red]A.a:", "u:[red]C B.a:"]
@@ -325,6 +361,9 @@ def test_a_column_that_only_later_records_have():
     ("record", "before", "after"),
     [
         ({"image": "red.png", "question": "Q", "context": "C"}, "[red]Q", "[red]C\nQ"),
+        ({"image": "red.png", "question": "Q", "text": "T"}, "[red]Q", "[red]T\nQ"),
+        ({"image": "red.png", "photo": "blue.png", "question": "Q"}, "[red]Q", "[red][blue]Q"),
+        ({"image": "red.png", "question": "Q", "system": "llava-1.5"}, "[red]Q", "[red]llava-1.5\nQ"),
         ({"image": "red.png", "mask": "blue.png", "question": "Q"}, "[red]Q", "[red][blue]Q"),
         ({"image": "red.png", "question": "Q", "messages": [user("M")]}, "[red]Q", "[red]M"),
     ],
@@ -378,6 +417,7 @@ def test_images_keep_their_places_under_a_template_that_puts_them_first():
         ({"image": "red.png", "conversations": "Hello"}, "not a list of messages"),
         ({"custom_id": 1, "url": "/v1/embeddings", "body": {"input": "x"}}, "not to '/v1/embeddings'"),
         (request([user("Q")], max_tokens="many"), "max_tokens must be a number"),
+        ({"video": "a.mp4", "conversations": [human("Q")]}, "is about a video"),
         ({"image": "https://example.invalid/a.png"}, "URLs are not fetched"),
     ],
 )

@@ -190,6 +190,11 @@ def test_other_code_pages_are_refused_and_not_misread(tmp_path, text, encoding, 
         list(read_records(tmp_path / "a.csv"))
 
 
+def test_another_encoding_after_the_sample_is_refused():
+    with pytest.raises(mm.MMDecodeError, match="neither UTF-8"):
+        read_back("a.jpg,café?\n".encode("cp1252") * 200_000 + "a.jpg,café?\n".encode())
+
+
 def test_an_error_on_a_long_line_names_the_record(tmp_path):
     records = [{"image": "a.png", "question": f"{n}?"} for n in range(5000)]
     text = json.dumps(records).replace('"4000?"', '"4000"?"')
