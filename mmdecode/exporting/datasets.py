@@ -45,7 +45,8 @@ def write_sidecars(
             yield line, _File(sidecar, f"{text}\n".encode(errors="replace"))
 
     kept = _check(files(), existing)
-    for sidecar, other in shared.items():
+    if shared:
+        sidecar, other = next(iter(shared.items()))
         raise MMDecodeError(f"{sidecar} would also be the caption of {other}. Rename that, or name a folder with -o.")
     if kept:
         saved.note(f"{kept:,} files with other content were there already, and are kept.")
@@ -116,9 +117,7 @@ def _images(saved: SavedRun, line: Line, folder: Path | None) -> list[_File]:
                 raise MMDecodeError(f"The image of {where(line)} is no file. Name a folder for the images with -o.")
             files.append(_File(folder / _name_for(photo), photo))
             continue
-        path, start = Path(os.path.abspath(photo)), Path(os.path.abspath(saved.folder_of(line)))
-        if len(saved.inputs) > 1 and saved.settings.images is None:
-            start = Path(os.path.commonpath([start, *map(os.path.abspath, saved.inputs)]))
+        path, start = Path(os.path.abspath(photo)), saved.root or Path(os.path.abspath(saved.folder_of(line)))
         if folder is None or path.is_relative_to(os.path.abspath(folder)):
             files.append(_File(path, path))
         else:

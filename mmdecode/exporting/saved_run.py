@@ -56,13 +56,23 @@ class SavedRun:
         if plan := vars(self).get("_plan"):
             plan.close()
 
-    @property
+    @cached_property
     def inputs(self) -> list[Path]:
         return [*map(self._resolved, self._start.get("inputs", ()))]
 
     def depends_on(self, path: Path) -> bool:
-        own = (self.path, self.manifest.path, *self.inputs)
-        return path.exists() and any(file.exists() and file.samefile(path) for file in own)
+        return os.path.realpath(path) in self._own_files
+
+    @cached_property
+    def _own_files(self) -> set[str]:
+        return {os.path.realpath(file) for file in (self.path, self.manifest.path, *self.inputs)}
+
+    @cached_property
+    def root(self) -> Path | None:
+        """The folder that holds all of several inputs, whose images may well have the same names."""
+        if len(self.inputs) < 2 or self.settings.images is not None:
+            return None
+        return Path(os.path.commonpath([*map(os.path.abspath, self.inputs)]))
 
     # Lines
 

@@ -32,6 +32,7 @@ class _Omitted:
     shown_images: list[str] = field(default_factory=list)
     without_image: int = 0
     has_system: bool = False
+    loses_question: bool = False
 
 
 class Omissions:
@@ -45,6 +46,7 @@ class Omissions:
         omitted = self._by_source.setdefault(record.source, _Omitted())
         omitted.without_image += not question.images
         omitted.has_system |= any(message["role"] == "system" for message in question.messages or ())
+        omitted.loses_question |= (question.own or "") not in question.text
         for key in question.left_out:
             _remember(omitted.keys, key)
         for name, value in record.fields.items():
@@ -79,6 +81,8 @@ class Omissions:
                 f"these keys of its messages or requests have no effect: {', '.join(names)}. Put what the model "
                 "should read into a message's content, and give settings as flags."
             )
+        if omitted.loses_question:
+            yield "the template leaves out its questions. To ask them, put {prompt} in it."
         if omitted.has_system and self.settings.options.get("system"):
             yield "--system replaces its own system messages. Leave the flag out to use those."
         if omitted.without_image:

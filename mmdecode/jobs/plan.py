@@ -76,8 +76,8 @@ class Plan:
             omissions.add(record, question)
             self._add(record, question, folders)
         require(self.size, "There are no records to run.")
-        for record in filter(None, self._imageless.values()):
-            raise _no_image_field(record)
+        if imageless := next(filter(None, self._imageless.values()), None):
+            raise _no_image_field(imageless)
         if not self._found and self._missing:
             raise MMDecodeError(self._missing)
         for message in omissions.notes():

@@ -35,8 +35,8 @@ class Question:
     options: dict[str, Any] = field(default_factory=dict)  # of `VLM.ask`
     yes_no: bool = False
     is_conversation: bool = False
-    # Whether it is one field's text or the common prompt. Only any other becomes part of the key by which a run is
-    # resumed, so that answers to a question that was read in part are never taken for answers to the whole.
+    # Whether it is just one field's text, or the common prompt. If not, it is part of the key by which a run resumes,
+    # so that an earlier version's answer to a part of it is never taken for an answer to the whole.
     is_plain: bool = True
     image_fields: list[str] = field(default_factory=list)
     read: set[str] = field(default_factory=set)  # the record's fields that went into it
@@ -89,12 +89,8 @@ class _Reader:
         placing.place(turns, images, record.where)
         slots = [part for turn in turns for part in turn.parts if isinstance(part, Slot)]
         question.images = tuple(name_or_content(slot.image, record.where) for slot in slots)
-        is_of_a_video = not slots and any(plain(name) in _VIDEO_NAMES and own for name, own in record.fields.items())
-        require(
-            not is_of_a_video, f"{record.where} is about a video, which cannot be shown. Give frames as its images."
-        )
-        if not slots and (question.own is None or placing.numbers_in(question.text)):
-            question.images = ("",)  # there is nothing to describe, and the record fails
+        if not slots:
+            self._without_image()
 
         is_simple = len(turns) == 1 and asked.parts == [*slots, question.text]
         question.messages = None if is_simple else [*map(_message, turns)]
@@ -174,6 +170,13 @@ class _Reader:
             start, _, end = framed.partition(_THE_PARTS)
             asked.parts[texts[0]] = f"{start}{asked.parts[texts[0]]}"
             asked.parts[texts[-1]] = f"{asked.parts[texts[-1]]}{end}"
+
+    def _without_image(self) -> None:
+        question, record = self.question, self.record
+        has_video = any(plain(name) in _VIDEO_NAMES and not is_blank(own) for name, own in record.fields.items())
+        require(not has_video, f"{record.where} is about a video, which cannot be shown. Give frames as its images.")
+        if question.own is None or placing.numbers_in(question.text):
+            question.images = ("",)  # there is nothing to describe, and the record fails
 
     def _with_system(self, turns: list[Turn]) -> list[Turn]:
         fields = self.record.fields

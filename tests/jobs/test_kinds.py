@@ -352,6 +352,11 @@ def test_scienceqa_and_missing_values_of_pandas():
     assert run(pandas.DataFrame(rows).convert_dtypes(), "frame.jsonl").prompts[0] == "u:[red]Q\nA. x.a:"
 
 
+def test_a_template_without_the_question_is_told_of():
+    result = run([{"image": "red.png", "question": "Q", "topic": "T"}], prompt_template="{topic}")
+    assert result.prompts == ["u:[red]T.a:"] and "leaves out its questions" in result.notes[0]
+
+
 def test_a_column_that_only_later_records_have():
     records = [{"image": "red.png", "question": "A"}, {"image": "red.png", "question": "B", "context": "C "}]
     assert run(records, prompt_template="{context}{prompt}").prompts == ["u:[red]A.a:", "u:[red]C B.a:"]
