@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import mmdecode as mm
-from tests.support import literate, shown
+from tests.support import literate, shown, tiny
 from tests.support.batch import write
 from tests.support.shown import content, encoded, paint, run, url
 
@@ -452,6 +452,13 @@ def test_a_dry_run_shows_the_prompts_without_weights(capsys):
     bare = shown.command(capsys, *arguments, "--model", "./absent")
     assert "system: Hi" in bare.out and "without the model's chat template" in bare.err
     assert "--dry-run" in shown.command(capsys, "run", "in.jsonl", status=2).err
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3", "llava_next", "instructblip"])
+def test_a_model_without_weights_makes_the_prompts_of_the_loaded_one(kind):
+    records = [ASKED["LLaVA, several turns"][0]]
+    bare, loaded = (mm.preview(records, model=model) for model in (tiny.save(kind, "model"), tiny.vlm(kind)))
+    assert bare == loaded and bare.first[0].tokens and not bare.notes
 
 
 def test_the_summary_counts_what_was_cut_off_and_prints_the_notes(tiny_folder, capsys):

@@ -12,6 +12,7 @@ from mmdecode.cli.imports import heavy_imports
 from mmdecode.defaults import DEFAULT_PAINTER
 from mmdecode.errors import require
 from mmdecode.jobs.picture_batch import draw_batch
+from mmdecode.utils.pictures import check_target
 from mmdecode.utils.terminal import printable
 
 
@@ -64,11 +65,10 @@ def command(
     require(prompt or prompts or model != DEFAULT_PAINTER, "Give a prompt, or a file of them with --prompts.")
     require(prompts or prompt_field is None, "--prompt-field names a column of --prompts.")
     is_one_file = prompts is None and count == 1 and output is not None and not output.endswith(("/", os.sep))
+    if is_one_file:
+        check_target(Path(str(output)).expanduser(), overwrite)
+    require(not prompts or Path(prompts).expanduser().exists(), f"The file of prompts {prompts!r} does not exist.")
     with heavy_imports():
-        from mmdecode.utils.pictures import check_target
-
-        if is_one_file:
-            check_target(Path(str(output)).expanduser(), overwrite)
         import mmdecode.api  # noqa: F401
 
     report = _Report(as_json)
