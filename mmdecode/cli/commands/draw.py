@@ -64,7 +64,9 @@ def command(
     require(prompt is None or prompts is None, "Give a prompt or --prompts, not both.")
     require(prompt or prompts or model != DEFAULT_PAINTER, "Give a prompt, or a file of them with --prompts.")
     require(prompts or prompt_field is None, "--prompt-field names a column of --prompts.")
-    is_one_file = prompts is None and count == 1 and output is not None and not output.endswith(("/", os.sep))
+    is_one_file = (
+        prompts is None and count == 1 and output is not None and not os.fspath(output).endswith(("/", os.sep))
+    )
     if is_one_file:
         check_target(Path(str(output)).expanduser(), overwrite)
     require(not prompts or Path(prompts).expanduser().exists(), f"The file of prompts {prompts!r} does not exist.")
