@@ -18,6 +18,7 @@ from mmdecode.jobs.settings import PathLike, Settings
 from mmdecode.records import Record
 from mmdecode.records.choices import lists_options, option_lines, read_options
 from mmdecode.utils.reasoning import without_reasoning
+from mmdecode.utils.terminal import counted
 
 Line = dict[str, Any]
 
@@ -92,7 +93,9 @@ class SavedRun:
             )
             self.note(f"{summary}, and are left out.")
         if self.cut_off:
-            self.note(f"{self.cut_off:,} answers break off. Run again into a new output, with --whole-sentences.")
+            self.note(
+                f"{counted(self.cut_off, 'answer')} cut off. Run again into a new output, with --whole-sentences."
+            )
         return (line for line in self.lines() if caption(line))
 
     def own_question(self, line: Line) -> str | None:
