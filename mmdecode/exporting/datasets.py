@@ -14,10 +14,9 @@ from mmdecode.exporting.saved_run import Line, SavedRun, caption, where
 from mmdecode.exporting.targets import Existing, is_copy, writing_file
 from mmdecode.jobs.output import encode
 from mmdecode.jobs.tasks import fingerprint
+from mmdecode.records.folders import METADATA_JSONL
 from mmdecode.records.photos import is_image_name
 from mmdecode.utils.files import atomic_write, naming_errors
-
-METADATA = "metadata.jsonl"
 
 
 class _File(NamedTuple):
@@ -63,7 +62,7 @@ def write_metadata(
     """As `datasets.load_dataset("imagefolder")` reads it."""
     is_a_file = output is not None and output.suffix.lower() == ".jsonl"
     folder = _common_folder(saved, partial) if output is None else output.parent if is_a_file else output
-    target = output if output is not None and is_a_file else folder / METADATA
+    target = output if output is not None and is_a_file else folder / METADATA_JSONL
 
     def rows() -> Iterator[tuple[Line, list[_File]]]:
         return ((line, _images(saved, line, folder)) for line in saved.captioned(partial))

@@ -8,11 +8,12 @@ from mmdecode.exporting import coco, datasets, review, tables
 from mmdecode.exporting.saved_run import SavedRun
 from mmdecode.exporting.targets import Existing, writing_file
 from mmdecode.jobs.settings import PathLike
+from mmdecode.records.folders import METADATA_JSONL
 from mmdecode.utils.files import refusing_long_names
 
 DATASETS = ("sidecars", "metadata")
 SUFFIXES = {"csv": ".csv", "parquet": ".parquet", "coco": ".json", "review": ".html"}
-_SYNONYMS = {"txt": "sidecars", "metadata.jsonl": "metadata", "html": "review"}
+_SYNONYMS = {"txt": "sidecars", METADATA_JSONL: "metadata", "html": "review"}
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def _kind(to: str | None, target: Path | None) -> str:
         if kind not in names:
             raise unknown("format", to, names)
         return kind
-    if target is not None and target.name == datasets.METADATA:
+    if target is not None and target.name == METADATA_JSONL:
         return "metadata"
     by_suffix = [name for name, suffix in SUFFIXES.items() if target is not None and target.suffix.lower() == suffix]
     require(by_suffix, f"Say what to write with --to: {', '.join(names)}.")

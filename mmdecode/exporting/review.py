@@ -9,9 +9,9 @@ from typing import Any
 
 from mmdecode.errors import MMDecodeError
 from mmdecode.exporting.saved_run import Line, SavedRun, where
-from mmdecode.jobs.output import is_cut_off
 from mmdecode.jobs.tasks import common_prompt
 from mmdecode.records import Record
+from mmdecode.records.run_lines import is_cut_off
 
 LIMIT = 500  # answers on a page. Each photo takes about 25 kB
 _NOT_SHOWN = "Some images are not on the page."

@@ -12,11 +12,12 @@ from mmdecode.defaults import DEFAULT_PROMPT
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.images import Photos, image_fields, image_folders, images_in, locate, name_or_content
 from mmdecode.jobs.manifest import Manifest
-from mmdecode.jobs.output import is_cut_off, parts_folder
+from mmdecode.jobs.output import parts_folder
 from mmdecode.jobs.plan import Plan, photo_mark
 from mmdecode.jobs.settings import PathLike, Settings
 from mmdecode.records import Record
 from mmdecode.records.choices import lists_options, option_lines, read_options
+from mmdecode.records.run_lines import is_cut_off
 from mmdecode.utils.reasoning import without_reasoning
 from mmdecode.utils.terminal import counted
 
@@ -135,7 +136,7 @@ class SavedRun:
                 self._failures.pop(line["record"], None)
                 answered += 1
                 self.usable += bool(caption(line))
-                self.cut_off += is_cut_off(line)
+                self.cut_off += bool(is_cut_off(line))
         self.size = answered + len(self._failures)
         require(self.size, f"{self.path} holds no answers.")
         self.planned = max(self.size, self._start.get("records") or 0)

@@ -1,6 +1,5 @@
 """The images of a record: which fields hold them, and where their files are."""
 
-import math
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -65,8 +64,8 @@ def _number(name: str) -> int | None:
 def name_or_content(image: Any, where: str) -> str | bytes:
     """`datasets` holds an image as its bytes and its path."""
     value = (image.get("bytes") or image.get("path") or image.get("url")) if isinstance(image, Mapping) else image
-    if isinstance(value, float) and (value.is_integer() or math.isnan(value)):
-        value = None if math.isnan(value) else int(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     if is_blank(value):
         return ""
     if (content := content_of(value)) is not None:

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from mmdecode.errors import MMDecodeError, require
+from mmdecode.jobs.locking import locked
 from mmdecode.jobs.manifest import DECISIVE, RESUMABLE, Manifest
 from mmdecode.jobs.plan import Plan
 from mmdecode.jobs.tasks import output_names
+from mmdecode.records.run_lines import is_cut_off
 from mmdecode.utils.files import atomic_write, naming_errors
 
 _TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
@@ -33,12 +33,6 @@ class Counts:
     failed: int = 0
     cut_off: int = 0
     trimmed: int = 0
-
-
-def is_cut_off(line: Mapping[str, Any]) -> bool:
-    """Lines from version 0.1 do not say `truncated`."""
-    stats = line.get("stats")
-    return isinstance(stats, dict) and stats.get("finish_reason") == "length" and "trimmed" not in line
 
 
 def encode(line: Mapping[str, Any]) -> bytes:
@@ -99,12 +93,12 @@ class Output:
             lock = path.with_name(f".{path.name}.lock")
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(lock, timeout=0))
-            except Timeout:
-                raise MMDecodeError(f"Another run is writing {path}. Wait for it, or choose another output.") from None
+                stack.enter_context(
+                    locked(lock, f"Another run is writing {path}. Wait for it, or choose another output.")
+                )
             except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
                 raise MMDecodeError(f"Cannot write {path}: {error.strerror}.") from None
-            stack.callback(_tidy, lock, self.parts)
+            stack.callback(_remove_if_empty, self.parts)
             self.manifest = Manifest(path)
             if path.exists() and any(file.stat().st_size for file in self._files()):
                 require(
@@ -195,18 +189,15 @@ class Output:
                 source.seek(offset)
                 line, origin = json.loads(source.readline()), self.plan.head(number)[1]
                 target.write(encode({**line, "source": origin["source"], "line": origin["line"]}))
-                counts.cut_off += is_cut_off(line)
+                counts.cut_off += bool(is_cut_off(line))
                 counts.trimmed += "trimmed" in line
         shutil.rmtree(self.parts)
         return counts
 
 
-def _tidy(lock: Path, parts: Path) -> None:
-    """Called with the lock still held; filelock notices a lock file that has been removed under it."""
+def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
-        parts.rmdir()
-    with suppress(OSError):
-        lock.unlink()
+        folder.rmdir()
 
 
 def _mend(path: Path) -> None:

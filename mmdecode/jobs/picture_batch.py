@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from filelock import FileLock, Timeout
-
 from mmdecode.defaults import DEFAULT_PAINTER
 from mmdecode.errors import MMDecodeError, require, warn
+from mmdecode.jobs.locking import locked
 from mmdecode.jobs.picture_files import Wanted, is_folder, numbered_names, vacant, wanted_pictures
 from mmdecode.jobs.picture_index import PictureIndex
 from mmdecode.jobs.picture_orders import MAX_PICTURES, Order, Prompts, read_orders
@@ -144,14 +143,10 @@ class _Batch:
         self.resumed = len(self.records)
 
     def _lock(self) -> None:
-        lock = self.output / ".draw.lock"
-        try:
-            with naming_errors(self.output):
-                self.output.mkdir(parents=True, exist_ok=True)
-            self.stack.enter_context(FileLock(lock, timeout=0))
-        except Timeout:
-            raise MMDecodeError(f"Another batch is drawing into {self.output}. Wait for it.") from None
-        self.stack.callback(_remove, lock)
+        with naming_errors(self.output):
+            self.output.mkdir(parents=True, exist_ok=True)
+        if_taken = f"Another batch is drawing into {self.output}. Wait for it."
+        self.stack.enter_context(locked(self.output / ".draw.lock", if_taken))
         self.index = PictureIndex(self.output)
 
     def draw(self, progress: bool) -> Iterator[tuple[Path, Picture]]:
@@ -232,8 +227,3 @@ def _check(painter: Painter, order: Order, options: Mapping[str, Any]) -> None:
             generator.check_size(read_size(merged.get("size", generator.size)))
     except MMDecodeError as error:
         raise type(error)(str(error) if order.where == "prompts, line 1" else f"{order.where}: {error}") from None
-
-
-def _remove(lock: Path) -> None:
-    with suppress(OSError):
-        lock.unlink()

@@ -7,9 +7,9 @@ from typing import Any
 
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.output import encode
+from mmdecode.records.folders import METADATA_JSONL
 from mmdecode.utils.files import atomic_write, naming_errors
 
-NAME = "metadata.jsonl"
 FORMAT, VERSION = "mmdecode-pictures", 1
 _OF_THE_PICTURE = ("prompt", "seed", "guidance", "negative_prompt", "model")
 
@@ -18,7 +18,7 @@ class PictureIndex:
     """The pictures themselves say what is done. This follows them, and is rebuilt from them after a kill."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.path = folder, folder / NAME
+        self.folder, self.path = folder, folder / METADATA_JSONL
         self.rows = {row["file_name"]: row for row in self._read()} if self.path.exists() else {}
 
     def _read(self) -> Iterable[dict[str, Any]]:

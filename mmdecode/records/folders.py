@@ -17,7 +17,8 @@ from mmdecode.records.photos import is_image_name
 
 ReadFile = Callable[[Path, str], Iterator[Record]]
 
-METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+METADATA_JSONL = "metadata.jsonl"
+METADATA = (METADATA_JSONL, "metadata.csv", "metadata.parquet")
 _SHARDS = (".arrow", ".parquet")
 _SPLITS = ("train", "training", "validation", "valid", "val", "dev", "test", "testing", "eval")
 _NOT_IMAGES = (".txt", ".json", ".jsonl", ".csv", ".tsv", ".md", ".xmp", ".caption", ".npz", *_SHARDS)

@@ -3,15 +3,14 @@
 import os
 import re
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
-from mmdecode.errors import Note, require
+from mmdecode.errors import Note
 from mmdecode.records.encoding import open_text
 from mmdecode.records.fields import Record, plain
 from mmdecode.records.jsons import read_json
 from mmdecode.records.reading import JSON_SUFFIXES, is_binary_table, read_records, reading
-from mmdecode.records.tables import MAX_LINE
+from mmdecode.records.tables import bounded_lines
 
 PROMPT_NAMES = ("prompt", "prompts", "text", "caption", "description", "class", "label")  # the likeliest first
 _TABLE_SUFFIXES = (".csv", ".tsv")
@@ -35,8 +34,7 @@ def read_prompts(path: str | os.PathLike[str], has_columns: bool, note: Note) ->
             else:
                 if location.suffix.lower() in _TABLE_SUFFIXES:
                     note(f"{source}: each line is one prompt. If the first is a header, give --prompt-field.")
-                for number, line in enumerate(iter(partial(text.readline, MAX_LINE + 1), ""), 1):
-                    require(len(line) <= MAX_LINE, f"{source}, line {number} is past {MAX_LINE:,} characters.")
+                for number, line in enumerate(bounded_lines(text, source), 1):
                     if line.strip():
                         yield Record({"prompt": line.strip()}, source, number)
 

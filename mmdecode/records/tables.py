@@ -21,7 +21,7 @@ _POSITIONS = ("image", "question", "label", "answer")  # of a table without a he
 
 
 def read_table(text: TextIO, source: str) -> Iterator[Record]:
-    rest = _lines(text, source)
+    rest = bounded_lines(text, source)
     head = list(islice(rest, _HEAD))
     lines = chain(head, rest)
     samples = {delimiter: _sample(head, delimiter) for delimiter in _DELIMITERS}
@@ -50,7 +50,7 @@ def read_rows(rows: Iterator[Row], source: str) -> Iterator[Record]:
     yield from _without_header(body, source) if is_image_name(first[0]) else _with_header(body, source)
 
 
-def _lines(text: TextIO, source: str) -> Iterator[str]:
+def bounded_lines(text: TextIO, source: str) -> Iterator[str]:
     for number, line in enumerate(iter(partial(text.readline, MAX_LINE + 1), ""), 1):
         require(len(line) <= MAX_LINE, f"{source}, line {number} is past the limit of {MAX_LINE:,} characters.")
         yield line

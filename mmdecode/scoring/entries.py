@@ -18,6 +18,7 @@ from mmdecode.records import Fields, Record, read_records
 from mmdecode.records.encoding import open_text
 from mmdecode.records.fields import is_blank, plain
 from mmdecode.records.photos import content_of, is_image_name
+from mmdecode.records.run_lines import is_cut_off
 from mmdecode.utils.reasoning import without_reasoning
 
 PathLike = str | os.PathLike[str]
@@ -65,10 +66,7 @@ class Entry:
     @property
     def cut_off(self) -> bool | None:
         """Whether the answer breaks off at the token limit, if the record says."""
-        stats = self.record.fields.get("stats")
-        if not isinstance(stats, dict) or "finish_reason" not in stats:
-            return None
-        return stats["finish_reason"] == "length" and "trimmed" not in self.record.fields
+        return is_cut_off(self.record.fields)
 
     def __str__(self) -> str:
         name = f"id {self.id}" if self.id is not None else self.photo
