@@ -14,7 +14,7 @@ setup: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python $(INSTALL) --editable ".[dev,clip,heic,ray,serve,lmms-eval]"
+	$(BIN)/python $(INSTALL) --editable ".[dev,clip,heic,video,ray,serve,lmms-eval]"
 	touch $@
 
 # One single-threaded worker per core: the test models are too small to use more.

@@ -38,6 +38,10 @@ class ImageError(MMDecodeError):
     """An image that is missing, damaged or too large."""
 
 
+class VideoError(ImageError):
+    """A video that is missing, damaged or too large, or that has no pictures."""
+
+
 class UnsupportedError(MMDecodeError):
     """A model, option or combination that mmdecode cannot run."""
 

@@ -33,7 +33,7 @@ def render(processor: Any, messages: Messages) -> str:
             "yourself and call mm.generate."
         )
     if any(map(_has_image_in_text, messages)) and _puts_images_first(processor):
-        messages = [_spelt_out(own, str(processor.image_token)) if _has_image_in_text(own) else own for own in messages]
+        messages = [_spelt_out(own, processor) if _has_image_in_text(own) else own for own in messages]
     ending = "continue_final_message" if continues(messages) else "add_generation_prompt"
     return str(processor.apply_chat_template(list(messages), tokenize=False, **{ending: True}))
 
@@ -51,6 +51,7 @@ def _puts_images_first(processor: Any) -> bool:
     return placeholder is not None and str(placeholder) in render(processor, probe).partition(_PROBE)[0]
 
 
-def _spelt_out(message: Mapping[str, Any], placeholder: str) -> dict[str, Any]:
-    text = "".join(part.get("text", placeholder) for part in message["content"])
+def _spelt_out(message: Mapping[str, Any], processor: Any) -> dict[str, Any]:
+    parts = message["content"]
+    text = "".join(own["text"] if "text" in own else str(getattr(processor, f"{own['type']}_token")) for own in parts)
     return {**message, "content": [{"type": "text", "text": text}]}

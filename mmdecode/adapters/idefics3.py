@@ -1,5 +1,9 @@
-"""SmolVLM and Idefics3. An image is a grid of tiles followed by an overview, with text markers between them."""
+"""SmolVLM and Idefics3. An image is a grid of tiles followed by an overview, with text markers between them.
 
+SmolVLM2 takes video too. A frame is one tile after its time in words, and a sentence before the first counts them.
+"""
+
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -10,11 +14,17 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from mmdecode.adapters.chat_template import Messages
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.tiles import TiledAdapter, merged_patches
+from mmdecode.adapters.video import as_arguments, as_array
 from mmdecode.core.prompt import Prompt, Visual
 from mmdecode.errors import require
 from mmdecode.runner.stack import home
+from mmdecode.utils.video import Video
+
+_FRAME_LABEL = r"\nFrame from \d+:\d+:"
+_LABEL_TOKENS = 13  # around a frame, with its time
 
 
 class Idefics3(TiledAdapter):
@@ -22,6 +32,9 @@ class Idefics3(TiledAdapter):
     inputs = ("pixel_values", "pixel_attention_mask")
     margins = (2, 1)
     marks_tiles = True
+    reads_video = True
+    stacks_videos = True
+    frame_labels = (re.compile(rf"following series of .+\n{_FRAME_LABEL}$"), re.compile(_FRAME_LABEL))
 
     @property
     def decoder(self) -> Any:
@@ -127,3 +140,42 @@ class Idefics3(TiledAdapter):
         )
         images = (*prompt.images[:image], visual, *prompt.images[image + 1 :])
         return replace(prompt, ids=(*text, *ids[starts[-1] :]), images=images)
+
+    # Video
+
+    @property
+    def frame_tokens(self) -> int:
+        return int(self.processor.image_seq_len) + _LABEL_TOKENS
+
+    def video_arguments(self, videos: Sequence[Video], options: Mapping[str, Any]) -> dict[str, Any]:
+        """The processor would blow all frames up to 2048 pixels at once, before it shrinks them to a tile."""
+        only_resize = {"do_sample_frames": False, "do_rescale": False, "do_normalize": False, "do_pad": False}
+
+        def tile(frame: Video) -> Tensor:
+            arguments = {**only_resize, **options, "input_data_format": "channels_last", "return_tensors": "pt"}
+            return self.processor.video_processor([as_array(frame)], **arguments)["pixel_values"][0]
+
+        tiles = [torch.cat([tile(video.select([at])) for at in range(len(video.frames))]) for video in videos]
+        return as_arguments(tiles, videos, input_data_format="channels_first", do_resize=False, do_pad=False)
+
+    def process(self, chats: Sequence[Messages], images: Sequence[Sequence[Image.Image]], **options: Any) -> Any:
+        """Given images and videos together, the processor keeps the placeholders of both and only the frames."""
+        inputs = super().process(chats, images, **options)
+        if "videos" not in options or not any(images):
+            return inputs
+        (messages,), (own,) = chats, images
+        sizes = {name: value for name, value in options.items() if not name.startswith("videos")}
+        made = [self.processor.image_processor([[image]], return_tensors="pt", **sizes) for image in own]
+        stills, videos = (own["pixel_values"][0] for own in made), iter(inputs["pixel_values"])
+        tiles = [next(videos if is_video else stills) for is_video in self.marked_kinds(self.render(messages))]
+        return {"input_ids": inputs["input_ids"], "pixel_values": torch.cat(tiles)[None]}
+
+    def shortened(self, prompt: Prompt, video: range, dropped: Sequence[int]) -> Prompt:
+        from num2words import num2words  # the processor of SmolVLM2 needs it too
+
+        shorter, first = super().shortened(prompt, video, dropped), self.places(prompt)[video.start].start
+        old, new = (self.tokenize(f" of {num2words(len(video) - less)} frames") for less in (0, len(dropped)))
+        ids = shorter.ids
+        at = next((at for at in range(first, -1, -1) if ids[at : at + len(old)] == old), None)
+        require(at is not None, "The sentence before this video does not count its frames as the processor's does.")
+        return replace(shorter, ids=ids[:at] + new + ids[(at or 0) + len(old) :])

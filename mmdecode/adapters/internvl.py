@@ -1,7 +1,12 @@
-"""InternVL. An image is a grid of tiles followed by an overview, with nothing between them."""
+"""InternVL. An image is a grid of tiles followed by an overview, with nothing between them.
+
+A frame is one tile, after its number in words.
+"""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +16,7 @@ from torch.nn import functional as F
 
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.tiles import TiledAdapter, merged_patches, stitch
-from mmdecode.core.prompt import Visual
+from mmdecode.core.prompt import Prompt, Visual
 from mmdecode.errors import require
 
 _GLANCE = 16  # pixels a side at which tiles are compared with their overview
@@ -20,6 +25,9 @@ _GLANCE = 16  # pixels a side at which tiles are compared with their overview
 class InternVL(TiledAdapter):
     model_types = ("internvl",)
     margins = (1, 1)
+    reads_video = True
+    stacks_videos = True
+    frame_labels = (re.compile(r"Frame1: $"), re.compile(r"\nFrame\d+: "))
 
     def __init__(self, model: Any, processor: Any = None) -> None:
         super().__init__(model, processor)
@@ -43,6 +51,15 @@ class InternVL(TiledAdapter):
     def encode(self, visual: Visual) -> Features:
         embeds = self.model.model.get_image_features(self.pixels(visual, self.encoder), return_dict=True).pooler_output
         return Features.of_tiles(embeds, self.tiling(visual), range(len(embeds)))
+
+    @property
+    def frame_tokens(self) -> int:
+        return int(self.model.config.image_seq_length)
+
+    def shortened(self, prompt: Prompt, video: range, dropped: Sequence[int]) -> Prompt:
+        """The frames that stay are numbered anew, since the model has only ever seen 1, 2, 3."""
+        ids = super().shortened(prompt, video, video[-len(dropped) :]).ids
+        return replace(super().shortened(prompt, video, dropped), ids=ids)
 
     def patch_tokens(self, visual: Visual, tokens: int) -> Tensor:
         return F.pad(merged_patches(len(visual.pixels), tokens, self.scale), (1, 0), value=-1)

@@ -1,7 +1,8 @@
 """LLaVA-NeXT, as which Granite Vision 3 also loads, and LLaVA-OneVision.
 
 An image is an overview, then its tiles joined into one grid. The grid loses the rows or columns that show only padding,
-and each of its rows ends in a learnt newline.
+and each of its rows ends in a learnt newline. On OneVision, a frame is one tile whose grid is halved, and one newline
+ends a video.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from transformers.models.llava_next.modeling_llava_next import get_anyres_image_
 from mmdecode.adapters.features import Features, grid
 from mmdecode.adapters.multipliers import MultiplierAdapter
 from mmdecode.adapters.tiles import cut, overview, stitch
-from mmdecode.core.prompt import Visual
+from mmdecode.core.prompt import Frame, Prompt, Visual
 from mmdecode.errors import require
 
 
@@ -108,10 +109,14 @@ class LlavaNext(MultiplierAdapter):
 
 class LlavaOnevision(LlavaNext):
     model_types = ("llava_onevision",)
-    inputs = (*LlavaNext.inputs, "batch_num_images")
+    inputs = (*LlavaNext.inputs, "batch_num_images", "pixel_values_videos")
+    reads_video = True
+    stacks_videos = True
 
     def __init__(self, model: Any, processor: Any = None) -> None:
         super().__init__(model, processor)
+        self.frame_side = -(-self.side // 2)  # in tokens
+        self.video_token = model.config.video_token_id
         self.placeholders |= {model.config.video_token_id}
 
     def _grid(self, visual: Visual) -> tuple[int, int]:
@@ -131,6 +136,54 @@ class LlavaOnevision(LlavaNext):
         images = [[image] * self._company(visual)]
         pixels: Tensor = self.processor.image_processor(images, return_tensors="pt")["pixel_values"][0]
         return pixels
+
+    # Video
+
+    @property
+    def frame_tokens(self) -> int:
+        return self.frame_side**2
+
+    def frames(self, inputs: Mapping[str, Any]) -> Iterator[Visual]:
+        if (videos := inputs.get("pixel_values_videos")) is None:
+            return
+        require(videos.ndim == 5, "pixel_values_videos must be [videos, frames, 3, height, width].")
+        for video in videos:
+            for number, pixels in enumerate(video.split(1)):
+                yield self._frame(Visual(pixels, 0, frame=Frame(number)), is_last=number == len(video) - 1)
+
+    def _frame(self, visual: Visual, is_last: bool) -> Visual:
+        """The newline has a frame's placeholder, so it counts as a marker of the last."""
+        return replace(visual, tokens=self.frame_tokens + is_last, extras={"tiling": (0, 0), "is_last": is_last})
+
+    def pieces(self, visual: Visual) -> list[Visual]:
+        return [self._frame(visual, is_last=False)] if visual.extras.get("is_last") else [visual]
+
+    def join(self, visual: Visual, pieces: Sequence[Features]) -> Features:
+        if not visual.extras.get("is_last"):
+            return pieces[0]
+        embeds, newline = pieces[0].embeds, self.model.model.image_newline
+        return Features(torch.cat([embeds, newline[None].to(embeds)]), F.pad(pieces[0].boxes, (0, 0, 0, 1)))
+
+    def encode(self, visual: Visual) -> Features:
+        if visual.frame is None:
+            return super().encode(visual)
+        output = self.model.model.get_video_features(self.pixels(visual, self.encoder)[None], return_dict=True)
+        return Features(output.pooler_output[0, : self.frame_tokens], grid(self.frame_side, self.frame_side))
+
+    def patch_tokens(self, visual: Visual, tokens: int) -> Tensor:
+        if visual.frame is None:
+            return super().patch_tokens(visual, tokens)
+        cells = _resample(self.patch_side, self.frame_side)
+        return F.pad((cells[:, None] * self.frame_side + cells).view(1, -1), (int(self.has_cls), 0), value=-1)
+
+    def shortened(self, prompt: Prompt, video: range, dropped: Sequence[int]) -> Prompt:
+        shorter = super().shortened(prompt, video, dropped)
+        if video[-1] not in dropped:
+            return shorter
+        images, last = list(shorter.images), video[-1] - len(dropped)
+        end = self.places(shorter)[last].stop
+        images[last] = self._frame(images[last], is_last=True)
+        return replace(shorter, ids=shorter.ids[:end] + shorter.ids[end - 1 :], images=tuple(images))
 
 
 def _resample(count: int, among: int) -> Tensor:

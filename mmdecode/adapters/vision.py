@@ -9,6 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar, Self
 
 import torch
@@ -21,7 +22,7 @@ from mmdecode import compat
 from mmdecode.adapters import chat_template
 from mmdecode.adapters.chat_template import Messages
 from mmdecode.adapters.features import Features
-from mmdecode.adapters.inspection import Inspectable
+from mmdecode.adapters.video import HasVideo, Medium
 from mmdecode.core.encoder_cache import EncoderCache, recall
 from mmdecode.core.host import send
 from mmdecode.core.model import Adapter, Runtime
@@ -30,6 +31,7 @@ from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt, Visual
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.runner.runtimes import choose_runtime
 from mmdecode.runner.stack import Stack, float_dtype, home
+from mmdecode.utils.video import Video
 
 _MAX_ASPECT = 200  # past this, processors refuse an image or blow it up to gigabytes
 _LONGEST_STRETCHED = 20_000  # pixels
@@ -42,7 +44,12 @@ def unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
     return rows
 
 
-class VisionAdapter(Inspectable):
+def _normalisation(source: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+    mean, deviation = (source.image_mean, source.image_std) if source.do_normalize else (0.0, 1.0)
+    return like.new_tensor(mean).view(-1, 1, 1), like.new_tensor(deviation).view(-1, 1, 1)
+
+
+class VisionAdapter(HasVideo):
     """All that is particular to one family of vision-language models. A subclass is found by its `model_types`."""
 
     registry: ClassVar[dict[str, type[VisionAdapter]]] = {}
@@ -237,18 +244,19 @@ class VisionAdapter(Inspectable):
             return twin.encode(visual)
 
     def prefix(self, prompt: Prompt, memory: EncoderCache | None = None) -> EmbeddedPrompt:
-        return self.merge(prompt, [self.features(visual, memory) for visual in prompt.images])
+        return self.merge(prompt, [self.features(visual, memory) for visual in self.with_progress(prompt)])
 
     def merge(self, prompt: Prompt, features: Sequence[Features]) -> EmbeddedPrompt:
         """Put encoded images in their placeholders. Placeholders that an image leaves unfilled are removed."""
         ids = torch.tensor(prompt.ids)
-        layout, slots = Layout.text(ids), (ids == self.image_token).nonzero()[:, 0]
+        layout, is_slot = Layout.text(ids), self.is_placeholder(ids)
+        slots = is_slot.nonzero()[:, 0]
         # The placeholder's id can lie outside the embedding table.
         embeds = self.embed(send(ids.index_fill(0, slots, 0), self.device), layout.origin)
         if not features:
             return EmbeddedPrompt(self.arrange(layout, prompt), embeds)
         image, tile, additions = layout.image.clone(), layout.tile.clone(), None
-        filled, places = ids != self.image_token, slots.split([visual.tokens for visual in prompt.images])
+        filled, places = ~is_slot, slots.split([visual.tokens for visual in prompt.images])
         for number, own in enumerate(features):
             where = places[number][: len(own.embeds)]
             filled[where], image[places[number][len(where) :]] = True, number  # `arrange` expects the whole image
@@ -261,6 +269,16 @@ class VisionAdapter(Inspectable):
                 additions[where] = own.additions.to(embeds)
         prefix = EmbeddedPrompt(self.arrange(replace(layout, image=image, tile=tile), prompt), embeds, additions)
         return prefix if filled.all() else prefix.select(filled.nonzero()[:, 0], renumber=True)
+
+    def is_placeholder(self, ids: Tensor) -> Tensor:
+        """Whether each of `ids` is filled by an image or a frame."""
+        return torch.isin(ids, torch.tensor([own for own in (self.image_token, self.video_token) if own is not None]))
+
+    def without_progress(self) -> Self:
+        """An adapter that shows no progress bars."""
+        other = copy.copy(self)
+        other.shows_progress = False
+        return other
 
     def for_another_thread(self) -> Self:
         """An adapter with its own processor and lock. The prompts that it prepares never make decoding wait."""
@@ -285,21 +303,27 @@ class VisionAdapter(Inspectable):
         """One prompt per row of a batch, whichever side it is padded on."""
         rows = unpadded(ids, mask)
         require(
-            all(0 <= token < self.vocabulary or token == self.image_token for row in rows for token in row),
+            all(0 <= token < self.vocabulary or token in self.placeholders for row in rows for token in row),
             "input_ids holds ids outside this model's vocabulary. Was it prepared by this model's processor?",
         )
         visuals = list(self.visuals(rows, inputs))[::-1] if inputs.get("pixel_values") is not None else []
-        prompts = []
-        for row in rows:
-            own: list[Visual] = []
-            missing = row.count(self.image_token)
-            while missing > 0 and visuals:
-                own.append(visuals.pop())
-                missing -= own[-1].tokens
-            require(not missing, "The prompt's image placeholders do not match the images that came with it.")
-            prompts.append(Prompt(tuple(row), tuple(own)))
+        frames = list(self.frames(inputs))[::-1]
+        prompts = [Prompt(tuple(row), tuple(self._take(row, visuals, frames))) for row in rows]
         require(not visuals, "There are more images than the prompts have placeholders for.")
+        require(not frames, "There are more frames than the prompts have placeholders for.")
         return prompts
+
+    def _take(self, row: Sequence[int], images: list[Visual], frames: list[Visual]) -> Iterator[Visual]:
+        """Those that fill a row's placeholders, from the ends of the two lists."""
+        kinds = zip(row, self.frame_slots(row), strict=True)
+        slots = [is_frame for token, is_frame in kinds if token in (self.image_token, self.video_token)]
+        used = 0
+        while used < len(slots):
+            kind, waiting = ("video", frames) if slots[used] else ("image", images)
+            fits = waiting and slots[used : used + waiting[-1].tokens] == [slots[used]] * waiting[-1].tokens
+            require(fits, f"The prompt's {kind} placeholders do not match the {kind}s that came with it.")
+            used += waiting[-1].tokens
+            yield waiting.pop()
 
     @cached_property
     def markers(self) -> set[str]:
@@ -325,16 +349,31 @@ class VisionAdapter(Inspectable):
         if spelt := [marker for marker in self.markers if any(marker in text for text in texts)]:
             raise MMDecodeError(f"The prompt contains the placeholder {spelt[0]}. Remove it: it is added for you.")
 
-    def chat(self, messages: Messages, images: Sequence[Image.Image], max_side: int | None = None) -> Prompt:
-        """A conversation in transformers' format, with one `{"type": "image"}` part per image."""
+    def chat(self, messages: Messages, images: Sequence[Medium], max_side: int | None = None) -> Prompt:
+        """A conversation in transformers' format, with one `{"type": "image"}` or `{"type": "video"}` part for each."""
         self.check_text(messages)
         require(len(images) <= self.most_images, f"This model takes {self.most_images} image, not {len(images)}.")
-        fitted = [self.fit(image, max_side) for image in images]
-        sources, options = [image for image, _ in fitted], fitted[0][1] if fitted else {}
-        inputs = self.process([messages], [sources], **options)
+        media, options = self.fitted(images, max_side)
+        stills = [own for own in media if not isinstance(own, Video)]
+        arguments = dict(options)
+        if videos := [own for own in media if isinstance(own, Video)]:
+            media = self.in_order(self.render(messages), media)
+            arguments |= self.video_arguments(self.filled_up(videos), options)
+        inputs = self.process([messages], [stills], **arguments)
         (prompt,) = self.split(inputs["input_ids"], None, inputs)
-        pairs = zip(prompt.images, sources, strict=True)
-        return replace(prompt, images=tuple(replace(visual, source=image, options=options) for visual, image in pairs))
+        return self.described(prompt, media, options)
+
+    def fitted(self, media: Sequence[Medium], max_side: int | None) -> tuple[list[Medium], dict[str, Any]]:
+        """`fit` for all of a prompt's images and videos."""
+
+        def fit(medium: Medium) -> tuple[Medium, dict[str, Any]]:
+            if not isinstance(medium, Video):
+                return self.fit(medium, max_side)
+            side = max_side or self.video_side(medium)
+            return medium.map(lambda frame: self.fit(frame, side)[0]), self.fit(medium.frames[0], side)[1]
+
+        fitted = [*map(fit, media)]
+        return [medium for medium, _ in fitted], fitted[0][1] if fitted else {}
 
     # For methods that rewrite a prompt.
 
@@ -346,29 +385,34 @@ class VisionAdapter(Inspectable):
         with self.processing:
             return str(self.processor.tokenizer.decode(list(tokens), skip_special_tokens=True))
 
+    def places(self, prompt: Prompt) -> list[slice]:
+        slots = [index for index, token in enumerate(prompt.ids) if token in (self.image_token, self.video_token)]
+        counts = accumulate((visual.tokens for visual in prompt.images), initial=0)
+        return [slice(slots[first], slots[stop - 1] + 1) for first, stop in pairwise(counts)]
+
     def spans(self, prompt: Prompt) -> list[slice]:
-        """Where each image stands in `prompt.ids`, delimiters included."""
-        slots = [index for index, token in enumerate(prompt.ids) if token == self.image_token]
-        spans, used = [], 0
-        for visual in prompt.images:
-            spans.append(
-                slice(max(0, slots[used] - self.margins[0]), slots[used + visual.tokens - 1] + 1 + self.margins[1])
-            )
-            used += visual.tokens
-        return spans
+        """Where each image stands in `prompt.ids`, delimiters included. Frames that touch have none between them."""
+        places, (before, after) = self.places(prompt), self.margins
+        ends, starts = [0, *(own.stop for own in places)], [*(own.start for own in places), len(prompt.ids)]
+        return [
+            slice(max(own.start - before, ends[image]), min(own.stop + after, starts[image + 1]))
+            for image, own in enumerate(places)
+        ]
 
     def normalisation(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and deviation [3, 1, 1] that turn colours in [0, 1] into a canvas."""
-        source = self.processor.image_processor
-        mean, deviation = (source.image_mean, source.image_std) if source.do_normalize else (0.0, 1.0)
-        return like.new_tensor(mean).view(-1, 1, 1), like.new_tensor(deviation).view(-1, 1, 1)
+        return _normalisation(self.processor.image_processor, like)
+
+    def normalisation_of(self, visual: Visual, like: Tensor) -> tuple[Tensor, Tensor]:
+        """The same for this image or frame."""
+        return _normalisation(self.processor.video_processor, like) if visual.frame else self.normalisation(like)
 
     def image(self, visual: Visual) -> Image.Image:
         """The raw image if it is known, or else the one recovered from its pixels."""
         if visual.source is not None:
             return visual.source
         canvas = self.canvas(visual).float().cpu()
-        mean, deviation = self.normalisation(canvas)
+        mean, deviation = self.normalisation_of(visual, canvas)
         image: Image.Image = to_pil_image(((canvas * deviation + mean) * 255).round().clamp(0, 255).byte())
         return image
 
@@ -380,12 +424,12 @@ class VisionAdapter(Inspectable):
                 return replace(visual, pixels=pixels.reshape(visual.pixels.shape), source=image)
         height, width = self.canvas(visual).shape[1:]
         colours = to_tensor(image.resize((width, height), Image.Resampling.BICUBIC))
-        mean, deviation = self.normalisation(colours)
+        mean, deviation = self.normalisation_of(visual, colours)
         return self.with_canvas(visual, ((colours - mean) / deviation).to(visual.pixels))
 
     def transformed(self, visual: Visual, transform: Callable[[Image.Image], Image.Image]) -> Visual:
         """With a change to the raw image that keeps its size."""
-        return self.with_image(visual, transform(self.image(visual)))
+        return self.each_still(visual, lambda still: self.with_image(still, transform(self.image(still))))
 
     def pixels(self, visual: Visual, encoder: nn.Module) -> Tensor:
         """`visual.pixels` on the encoder's device, in its dtype."""

@@ -22,7 +22,7 @@ from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method, 
 from mmdecode.core.model import Feature, ForwardContext, Runtime
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.params import SamplingParams
-from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt, Visual
+from mmdecode.core.prompt import EmbeddedPrompt, Frame, Layout, Prompt, Visual
 from mmdecode.core.request import Request
 from mmdecode.core.results import Choice, Stats
 from mmdecode.core.scores import Evidence, Pick, Scores
@@ -34,6 +34,7 @@ from mmdecode.engine.engine import Engine
 from mmdecode.hallucination.wording import side_request
 from mmdecode.search.script import Script
 from mmdecode.utils.pictures import contact_sheet
+from mmdecode.utils.video import Video, read_video
 
 __all__ = [
     "TRUNK",
@@ -56,6 +57,7 @@ __all__ = [
     "Evidence",
     "Feature",
     "ForwardContext",
+    "Frame",
     "Guard",
     "Guess",
     "Guide",
@@ -88,6 +90,7 @@ __all__ = [
     "TokenGenerator",
     "Tree",
     "Verification",
+    "Video",
     "VisionAdapter",
     "Visual",
     "contact_sheet",
@@ -96,6 +99,7 @@ __all__ = [
     "generate",
     "load",
     "plausible",
+    "read_video",
     "side_request",
     "wrap",
 ]

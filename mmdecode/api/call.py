@@ -20,6 +20,7 @@ from mmdecode.engine.config import EngineConfig
 from mmdecode.engine.engine import Engine
 from mmdecode.errors import require
 from mmdecode.utils.look_ahead import Prepared, look_ahead
+from mmdecode.utils.video.sampling import overlaid
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -72,7 +73,7 @@ class Call(InputProcessor):
         """For requests on the same engine, with `options` over the call's own."""
         if not options:
             return self
-        merged = {**self._given, "methods": self.own_methods, **options}
+        merged = overlaid({**self._given, "methods": self.own_methods}, options)
         inputs = InputProcessor(self.adapter, merged.pop("methods"), **merged)
         inputs.methods += default_drafter(self.engine, inputs.methods, inputs.pattern.params.num_beams, self._draft)
         self.engine.check(replace(inputs.pattern, methods=inputs.methods))

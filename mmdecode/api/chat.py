@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from mmdecode.adapters.video import Medium
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.answer import Answer, Stream
 from mmdecode.api.call import Call
@@ -17,10 +18,10 @@ from mmdecode.api.splicing import PromptSplicer
 from mmdecode.core.noise import Seed, row_seeds
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.prompt import digest
-from mmdecode.defaults import DEFAULT_PROMPT
 from mmdecode.engine.config import EngineConfig
 from mmdecode.engine.engine import Engine
 from mmdecode.errors import require
+from mmdecode.utils.video import Video
 
 _ENGINE_OPTIONS = ("draft", "batch_size", "memory", "runtime", "compile")
 # A conversation's own keys and values are kept whatever their size. Each turn's replace the last one's.
@@ -28,7 +29,7 @@ _CONFIG = EngineConfig(isolate_errors=False, prefix_cache_bytes=2**62, prefix_ca
 
 
 class Chat:
-    """A conversation, made by `VLM.chat`. An image is encoded once, and each turn computes only its own tokens.
+    """A conversation, made by `VLM.chat`. An image or frame is encoded once, and a turn computes only its tokens.
 
     A turn gives what `VLM.ask` would give for all the messages so far, with the same seed. It is for one thread, and
     for a model that is not changed meanwhile.
@@ -42,20 +43,20 @@ class Chat:
         assert self._call.engine.memory is not None
         self._splicer = PromptSplicer(adapter, self._call.engine.memory)
 
-    def ask(self, image: Images = None, prompt: str = DEFAULT_PROMPT, *, seed: Seed = None, **options: Any) -> Answer:
-        """The next turn, with new images or none. Options given here hold for this turn alone."""
+    def ask(self, image: Images = None, prompt: str | None = None, *, seed: Seed = None, **options: Any) -> Answer:
+        """The next turn, with new images or videos, or none. Options given here hold for this turn alone."""
         return self.stream(image, prompt, seed=seed, **options).result()
 
-    def stream(
-        self, image: Images = None, prompt: str = DEFAULT_PROMPT, *, seed: Seed = None, **options: Any
-    ) -> Stream:
+    def stream(self, image: Images = None, prompt: str | None = None, *, seed: Seed = None, **options: Any) -> Stream:
         """`ask`, in pieces of text. A turn that fails or is not read to its end is left out of the conversation."""
         created = time.perf_counter()
-        require(isinstance(prompt, str), "A turn's prompt is a string. To change the history, edit `chat.messages`.")
+        require(
+            isinstance(prompt, str | None), "A turn's prompt is a string. To change the history, edit `chat.messages`."
+        )
         inputs = self._inputs(options)
-        question = self._question(image, prompt)
-        messages, images = conversation(None, [*self.messages, question], inputs.system)
-        key = (inputs.max_side, *(digest(own.size, memoryview(own.tobytes())) for own in images))
+        question = self._question(image, prompt, inputs)
+        messages, images = conversation(None, [*self.messages, question], inputs.system, inputs.reader)
+        key = (inputs.max_side, *map(_content, images))
         made = self._splicer.prompt(messages, key, partial(inputs.adapter.chat, messages, images, inputs.max_side))
         # One seed for the distortions of all turns, or a guide's branches would never be found in the cache.
         own_seed = self.seed if seed is None else row_seeds(seed, 1)[0]
@@ -75,11 +76,11 @@ class Chat:
             require(name not in options, f"{name} holds for a whole conversation. Give it to vlm.chat.")
         return self._call.varied(options)
 
-    def _question(self, image: Images, prompt: str) -> dict[str, Any]:
+    def _question(self, image: Images, prompt: str | None, inputs: InputProcessor) -> dict[str, Any]:
         """The images are copied, so that the caller may go on to change or close their own."""
-        (message,), images = conversation(image, prompt, None)
+        (message,), images = conversation(image, prompt, None, inputs.reader)
         for part, opened in zip(message["content"], images, strict=False):
-            part["image"] = opened.copy()
+            part[part["type"]] = opened if isinstance(opened, Video) else opened.copy()
         return message
 
     def _engine(self) -> Engine:
@@ -90,3 +91,7 @@ class Chat:
         if engine.is_broken:
             self._call.engine = Engine(engine.adapter, engine.config, memory=engine.memory)
         return self._call.engine
+
+
+def _content(medium: Medium) -> bytes:
+    return medium.digest() if isinstance(medium, Video) else digest(medium.size, memoryview(medium.tobytes()))

@@ -56,12 +56,12 @@ def generate(
         require(processor is None or not isinstance(model, VLM), "A wrapped model has its processor already.")
         adapter = model.adapter if isinstance(model, VLM) else adapt(model, processor)
         options.pop(_LABELS, None)
+        images = {name: options.pop(name) for name in (*adapter.input_names, *_IMPLIED) if name in options}
         refuse(options)
         ids, mask = options.pop("input_ids", inputs), options.pop("attention_mask", None)
         is_batch = isinstance(ids, Tensor) and ids.ndim == 2
         require(is_batch, "input_ids must be a tensor [batch, length], as the processor gives.")
         require(mask is None or mask.shape == ids.shape, "attention_mask must have the shape of input_ids.")
-        images = {name: options.pop(name) for name in (*adapter.input_names, *_IMPLIED) if name in options}
         # The processors are built where the ids are, and must be where the scores will be.
         mask = None if mask is None else mask.to(adapter.device)
         setup = HFGenerationSetup.make(adapter, ids.to(adapter.device), mask, call.methods, options)
@@ -118,7 +118,7 @@ def decoder(
     # transformers hands over untouched whatever the signature names. Otherwise it would encode the images
     # itself and discard their pixels.
     *fixed, rest = inspect.signature(decode).parameters.values()
-    names = {"seed", "pixel_values_videos", *_IMPLIED, *(name for kind in families().values() for name in kind.inputs)}
+    names = {"seed", _VIDEO, *_IMPLIED, *(name for kind in families().values() for name in kind.inputs)}
     named = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
         for name in sorted({*names, *KNOWN_INPUTS, *_ENCODER_OPTIONS})
@@ -135,6 +135,7 @@ _ENCODER_OPTIONS = (
     "vision_aspect_ratio",
     "interpolate_pos_encoding",
 )
+_VIDEO = "pixel_values_videos"
 _LABELS = "labels"  # PaliGemma's processor makes them for training, and stock `generate` ignores them too
 _ADDED_BY_GENERATE = ("attention_mask", "use_cache", "logits_to_keep")
 
@@ -163,7 +164,7 @@ def _refuse_forward_arguments(model: Any, ids: Tensor, arguments: Mapping[str, A
     own["mm_encoder_outputs"] = own.get("mm_encoder_outputs") or None
     positions = own.get("position_ids")
     own["position_ids"] = positions is not None and not compat.are_default_positions(model, ids, own, positions)
-    refuse(own)
+    refuse(own | ({_VIDEO: None} if _VIDEO in parameters(type(model)) else {}))
     given = {name for name, value in own.items() if value is not None and value is not False}
     as_configured = {name for name in _ENCODER_OPTIONS if own.get(name) == getattr(model.config, name, None)}
     if dropped := given - {*known, _LABELS, *_ADDED_BY_GENERATE, *as_configured}:

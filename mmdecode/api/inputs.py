@@ -16,6 +16,7 @@ from mmdecode.api.answer import Answer
 from mmdecode.api.constraints import constraint_for
 from mmdecode.api.explain import TokenRecorder, explain
 from mmdecode.api.foreign import own_copies
+from mmdecode.api.media import MediaReader
 from mmdecode.api.messages import Images, Question, conversation
 from mmdecode.api.setup import OPENAI_OPTIONS, HFGenerationSetup
 from mmdecode.api.specs import Methods, resolve
@@ -41,9 +42,14 @@ def check_max_side(max_side: object) -> None:
 
 
 def chat_prompt(
-    adapter: VisionAdapter, images: Images, question: Question, system: str | None, max_side: int | None
+    adapter: VisionAdapter,
+    images: Images,
+    question: Question | None,
+    system: str | None,
+    max_side: int | None,
+    reader: MediaReader,
 ) -> Prompt:
-    messages, opened = conversation(images, question, system)
+    messages, opened = conversation(images, question, system, reader)
     return replace(adapter.chat(messages, opened, max_side), continues=continues(messages))
 
 
@@ -61,6 +67,8 @@ class InputProcessor:
         /,
         *,
         max_side: int | None = None,
+        frames: int | None = None,
+        fps: float | None = None,
         system: str | None = None,
         explain: bool = False,
         show_kept: bool = False,
@@ -79,6 +87,7 @@ class InputProcessor:
         self.methods = resolve(methods)
         self.several = several
         self.max_side = max_side
+        self.reader = MediaReader.of(adapter, frames, fps, self.methods)
         self.system = system
         self.explain = explain
         self.show_kept = show_kept
@@ -94,9 +103,9 @@ class InputProcessor:
         self.pattern = self._build(Prompt((0,)))  # a request with all but its prompt and seed
         check_methods(self.methods, adapter)
 
-    def prompt(self, images: Images, question: Question) -> Prompt:
-        prompt = chat_prompt(self.adapter, images, question, self.system, self.max_side)
-        check_length(self.adapter, prompt)
+    def prompt(self, images: Images, question: Question | None) -> Prompt:
+        prompt = chat_prompt(self.adapter, images, question, self.system, self.max_side, self.reader)
+        check_length(self.adapter, prompt, self.methods)
         return prompt
 
     def request(self, prompt: Prompt, seed: int, **fields: Any) -> Request:
@@ -112,7 +121,7 @@ class InputProcessor:
             return replace(request, annotate=TokenRecorder(request))
         return request
 
-    def ask(self, images: Images, question: Question, seed: int, **fields: Any) -> Request:
+    def ask(self, images: Images, question: Question | None, seed: int, **fields: Any) -> Request:
         """A request whose clock includes reading and preparing its images."""
         created = time.perf_counter()
         return self.request(self.prompt(images, question), seed, created=created, **fields)

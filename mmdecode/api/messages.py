@@ -3,24 +3,32 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from PIL.Image import Image
-
-from mmdecode.defaults import MAX_PROMPT_CHARACTERS
+from mmdecode.adapters.video import Medium
+from mmdecode.api.media import MediaReader
+from mmdecode.defaults import DEFAULT_PROMPT, DEFAULT_VIDEO_PROMPT, MAX_PROMPT_CHARACTERS
 from mmdecode.errors import MMDecodeError, require, require_unicode
-from mmdecode.utils.images import ImageLike, open_image
+from mmdecode.utils.images import ImageLike
+from mmdecode.utils.video import Video, VideoFile
 
-Images = ImageLike | Sequence[ImageLike] | None
+Shown = ImageLike | Video | VideoFile
+Images = Shown | Sequence[Shown] | None
 Question = str | Sequence[Mapping[str, Any]]
 
 _FORM = "A prompt is a string, or a list of messages such as {'role': 'user', 'content': 'What is this?'}."
+_MEDIA = ("image", "video")
+_ONLY_IMAGES = MediaReader()
 
 
-def conversation(images: Images, prompt: Question, system: str | None) -> tuple[list[dict[str, Any]], list[Image]]:
-    """The messages, with bare image parts, and the opened images in order.
+def conversation(
+    images: Images, prompt: Question | None, system: str | None, reader: MediaReader = _ONLY_IMAGES
+) -> tuple[list[dict[str, Any]], list[Medium]]:
+    """The messages, with bare image and video parts, and the opened images and videos in order.
 
-    `images` fill the image parts that name no image. If there are none, they lead the first user message.
+    `images` fill the parts that name none. If there are no such parts, they lead the first user message.
     """
     loose: list[Any] = [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
+    if prompt is None:
+        prompt = DEFAULT_VIDEO_PROMPT if any(map(reader.is_video, loose)) else DEFAULT_PROMPT
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     require(isinstance(turns, Sequence) and turns, _FORM)
     messages = [_message(turn) for turn in ([{"role": "system", "content": system}] if system else []) + list(turns)]
@@ -30,14 +38,18 @@ def conversation(images: Images, prompt: Question, system: str | None) -> tuple[
         _prepare_continued(messages)
 
     def parts() -> list[dict[str, Any]]:
-        return [part for message in messages for part in message["content"] if part["type"] == "image"]
+        return [part for message in messages for part in message["content"] if part["type"] in _MEDIA]
 
-    if all("image" in part for part in parts()):
+    if all("given" in part for part in parts()):
         first = next(message for message in messages if message["role"] == "user")
         first["content"][:0] = [{"type": "image"} for _ in loose]
-    empty = sum("image" not in part for part in parts())
+    empty = sum("given" not in part for part in parts())
     require(empty == len(loose), f"The conversation has {empty} empty image parts, and {len(loose)} images were given.")
-    return messages, [open_image(part.pop("image") if "image" in part else loose.pop(0)) for part in parts()]
+    media = []
+    for part in parts():
+        media.append(reader.open(part.pop("given") if "given" in part else loose.pop(0), part["type"] == "video"))
+        part["type"] = "video" if isinstance(media[-1], Video) else "image"
+    return messages, media
 
 
 def _prepare_continued(messages: list[dict[str, Any]]) -> None:
@@ -73,13 +85,15 @@ def _part(part: Any) -> dict[str, Any]:
     text = part.get("text") if kind == "text" else part
     if isinstance(text, str):
         return {"type": "text", "text": text}
-    if kind == "image":
-        key = next((key for key in ("image", "path", "url") if key in part), None)
-        bare = {"type": "image", "in_place": True} if part.get("in_place") else {"type": "image"}
-        return bare if key is None else {**bare, "image": part[key]}
-    if kind == "image_url":
-        url = part.get("image_url")
+    if kind in _MEDIA:
+        key = next((key for key in (kind, "path", "url") if key in part), None)
+        if kind == "video" and (strange := part.keys() - {"type", "in_place", key}):
+            raise MMDecodeError(f"A video part cannot set {min(strange)}. Give frames=, fps= or max_side= to the call.")
+        bare = {"type": kind, "in_place": True} if part.get("in_place") else {"type": kind}
+        return bare if key is None else {**bare, "given": part[key]}
+    if kind in ("image_url", "video_url"):
+        url = part.get(kind)
         url = url.get("url") if isinstance(url, Mapping) else url
-        require(url is not None, "An image_url part is {'type': 'image_url', 'image_url': {'url': 'data:...'}}.")
-        return {"type": "image", "image": url}
-    raise MMDecodeError(f"A message holds text and image parts, not {kind or type(part).__name__!r}.")
+        require(url is not None, f"Such a part is {{'type': '{kind}', '{kind}': {{'url': 'data:...'}}}}.")
+        return {"type": kind.removesuffix("_url"), "given": url}
+    raise MMDecodeError(f"A message holds text, image and video parts, not {kind or type(part).__name__!r}.")

@@ -36,7 +36,7 @@ _ARGUMENTS = (
     "tokenizer",
 )
 OPENAI_OPTIONS = ("stop", "logit_bias", "frequency_penalty", "presence_penalty")  # transformers lacks these
-ASK_OPTIONS = (*OPENAI_OPTIONS, "schema", "regex", "choices", "top_logprobs", "whole_sentences")
+ASK_OPTIONS = (*OPENAI_OPTIONS, "schema", "regex", "choices", "top_logprobs", "whole_sentences", "frames", "fps")
 _MAX_SEQUENCES = 16_384
 _DRAFTER = "use a drafter such as mm.NGram()"
 _OWN_CACHE = "mmdecode keeps a cache of its own"
@@ -48,7 +48,7 @@ REFUSED = {
     **dict.fromkeys(("penalty_alpha", "constraints", "force_words_ids", "prefill_chunk_size"), _STOCK),
     **dict.fromkeys(("position_ids", "mm_encoder_outputs"), "pass the processor's output as it is"),
     "inputs_embeds": "pass the processor's output to mm.generate. A BLIP model's own generate hides it from mm.decoder",
-    "pixel_values_videos": "video is not supported; pass frames as images",
+    "pixel_values_videos": "this model takes no video; pass frames as images",
     "dola_layers": "use mm.DoLa()",
     "compile_config": "pass compile=True",
 }

@@ -1,4 +1,4 @@
-"""Asking a vision-language model about images."""
+"""Asking a vision-language model about images and videos."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ from mmdecode.api.call import ONE_CALL, Call
 from mmdecode.api.chat import Chat
 from mmdecode.api.fast import choose
 from mmdecode.api.inputs import InputProcessor, chat_prompt, check_max_side
+from mmdecode.api.media import MediaReader
 from mmdecode.api.messages import Images, Question
 from mmdecode.api.specs import Methods
 from mmdecode.core.approximation import EXACT, Approximation, FastOptions
 from mmdecode.core.noise import Seed, row_seeds
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
-from mmdecode.defaults import DEFAULT_PROMPT, DETAILED_PROMPT, MARK
+from mmdecode.defaults import DETAILED_PROMPT, MARK
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.utils.look_ahead import Prepared
 from mmdecode.verification import Verify
@@ -35,9 +36,10 @@ class VLM:
 
     - `methods`: method objects or specs, such as `["vcd:alpha=0.5", "ngram"]`.
     - `max_side`: the longest image side that the model sees.
+    - `frames`, `fps`: how many frames of a video it sees, in all or per second. See `docs/video.md`.
     - `system`: a system message.
     - `explain`: fill in `Answer.explanation`, which says per token what the guides did.
-    - `show_kept`: fill in `Answer.kept`, a picture of the patches that a dropper kept.
+    - `show_kept`: fill in `Answer.kept`, a picture of the frames and patches that a dropper kept.
     - `schema`, `regex`, `choices`: the form that the answer must have. See `Answer.parsed` and `probabilities`.
     - `top_logprobs`: fill in `Answer.logprobs`, with this many alternatives for each token.
     - `whole_sentences`: end on a whole sentence within `max_new_tokens`, and stop at a loop. See `Answer.trimmed`.
@@ -84,16 +86,17 @@ class VLM:
         """What `fast` and the precisions have come to on this model and device. Print it to see."""
         return self.adapter.approximation
 
-    def ask(
-        self, image: Images = None, prompt: Question = DEFAULT_PROMPT, *, seed: Seed = None, **options: Any
-    ) -> Answer:
-        """Answer one question, or continue a conversation, about one image, several or none."""
+    def ask(self, image: Images = None, prompt: Question | None = None, *, seed: Seed = None, **options: Any) -> Answer:
+        """Answer one question, or continue a conversation, about images, videos or neither.
+
+        Without a `prompt`, the model is asked to describe the image or the video.
+        """
         call = Call(self.adapter, False, **options)
         (output,) = call.run([call.ask(image, prompt, row_seeds(seed, 1)[0])])
         return call.answer(output)
 
     def stream(
-        self, image: Images = None, prompt: Question = DEFAULT_PROMPT, *, seed: Seed = None, **options: Any
+        self, image: Images = None, prompt: Question | None = None, *, seed: Seed = None, **options: Any
     ) -> Stream:
         """`ask`, in pieces of text. Nothing runs in the background: each piece is decoded when it is asked for."""
         call = Call(self.adapter, False, replace(ONE_CALL, detokenize=True), **options)
@@ -102,7 +105,7 @@ class VLM:
     def audit(self, image: Images, caption: str, *, methods: Methods = MARK, **options: Any) -> Answer:
         """Check a caption that was written elsewhere. With `methods="verify"`, what is denied is also taken out."""
         call = Call(self.adapter, False, methods=methods, **options)
-        prompt = call.prompt(image, DEFAULT_PROMPT)
+        prompt = call.prompt(image, None)
         require(prompt.images, "An audit needs the image that the caption is about.")
         (output,) = call.run([call.audit(prompt, caption)])
         return call.answer(output)
@@ -120,19 +123,22 @@ class VLM:
     def prompt(
         self,
         image: Images = None,
-        prompt: Question = DEFAULT_PROMPT,
+        prompt: Question | None = None,
         *,
         max_side: int | None = None,
+        frames: int | None = None,
+        fps: float | None = None,
         system: str | None = None,
     ) -> Prompt:
         """A question as the processor prepares it, for a `Request` of your own."""
         check_max_side(max_side)
-        return chat_prompt(self.adapter, image, prompt, system, max_side)
+        adapter = self.adapter
+        return chat_prompt(adapter, image, prompt, system, max_side, MediaReader.of(adapter, frames, fps))
 
     def request(
         self,
         image: Images = None,
-        prompt: Question = DEFAULT_PROMPT,
+        prompt: Question | None = None,
         *,
         methods: Methods = None,
         seed: Seed = None,
@@ -178,11 +184,11 @@ def _prompt_at(index: int, entry: Prepared[Any, Prompt]) -> Prompt:
         raise type(error)(f"The item at index {index}: {error}") from None
 
 
-def _pairs(images: Any, prompts: str | Sequence[Question] | None) -> list[tuple[Images, Question]]:
+def _pairs(images: Any, prompts: str | Sequence[Question] | None) -> list[tuple[Images, Question | None]]:
     many = isinstance(images, list | tuple | Iterator) and not hasattr(images, "read")  # a file iterates over lines
     listed = list(images) if many else [images]
     if prompts is None:
-        return [item if isinstance(item, tuple) and len(item) == 2 else (item, DEFAULT_PROMPT) for item in listed]
+        return [item if isinstance(item, tuple) and len(item) == 2 else (item, None) for item in listed]
     questions = [prompts] * len(listed) if isinstance(prompts, str) else list(prompts)
     listed = listed if many else listed * len(questions)
     require(

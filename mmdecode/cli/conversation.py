@@ -7,23 +7,25 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from PIL.Image import Image
 from typer import Exit
 
 from mmdecode.cli.answers import print_footer, print_text
+from mmdecode.cli.media import Opened, open_one
 from mmdecode.errors import MMDecodeError, require, unknown
-from mmdecode.utils.images import open_image
 from mmdecode.utils.terminal import printable
 
 if TYPE_CHECKING:
     from mmdecode.api.chat import Chat
 
-_HELP = "Type a question. /image PATH adds an image, /clear starts again, /quit leaves, and Ctrl-C stops an answer."
-_COMMANDS = ("/image", "/clear", "/help", "/quit", "/exit")
+_HELP = (
+    "Type a question. /image PATH adds an image or a video, /clear starts again, /quit leaves, and Ctrl-C stops an "
+    "answer."
+)
+_COMMANDS = ("/image", "/video", "/clear", "/help", "/quit", "/exit")
 
 
 class Conversation:
-    def __init__(self, chat: Chat, images: list[Image]) -> None:
+    def __init__(self, chat: Chat, images: list[Opened]) -> None:
         self.chat = chat
         self.first_images = images
         self.images = list(images)  # for the next question
@@ -57,9 +59,9 @@ class Conversation:
 
     def _take(self, line: str) -> None:
         word, _, rest = line.partition(" ")
-        if word == "/image":
-            require(rest.strip(), "/image takes the path of an image.")
-            self.images.append(open_image(rest.strip().strip("'\"")))  # a file dropped on a terminal comes in quotes
+        if word in ("/image", "/video"):
+            require(rest.strip(), f"{word} takes the path of an image or a video.")
+            self.images.append(open_one(rest.strip().strip("'\"")))  # a file dropped on a terminal comes in quotes
             _say("[It goes with the next question.]")
         elif word == "/clear":
             self.chat.messages.clear()

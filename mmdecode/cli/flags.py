@@ -4,7 +4,17 @@ from typing import Annotated
 
 from typer import Option
 
+from mmdecode.defaults import DEFAULT_MODEL, DEFAULT_VIDEO_MODEL
+
 Model = Annotated[str, Option("--model", metavar="NAME", help="Hub name or local folder.")]
+ModelForMedia = Annotated[
+    str | None,
+    Option(
+        "--model",
+        metavar="NAME",
+        help=f"Hub name or folder. Default: {DEFAULT_MODEL}; for video, {DEFAULT_VIDEO_MODEL}.",
+    ),
+]
 Method = Annotated[
     list[str] | None,
     Option(
@@ -23,6 +33,13 @@ Seed = Annotated[int | None, Option(metavar="N", help="Fixes all randomness.")]
 MaxSide = Annotated[
     int | None, Option(min=1, metavar="PIXELS", help="Longest image side that the model sees. 512 is one SmolVLM tile.")
 ]
+Frames = Annotated[
+    int | None,
+    Option(
+        min=1, metavar="N", help="Frames of a video to show. Default: one a second, up to 16 on a CPU and 64 on a GPU."
+    ),
+]
+Fps = Annotated[float | None, Option(metavar="X", help="Frames of a video to show per second, in place of --frames.")]
 BatchSize = Annotated[int, Option(min=1, metavar="N", help="Requests decoded together.")]
 CacheMb = Annotated[int, Option(min=1, metavar="N", help="Memory for encoded images and cached prompts.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N or mps. Default: the best there is.")]

@@ -24,13 +24,18 @@ def preview_and_report(inputs: list[str], as_json: bool, **settings: Any) -> Non
 
 def _record(record: ShownRecord) -> str:
     lines = [f"--- {record.where}" + ("" if record.tokens is None else f": {record.tokens:,} tokens")]
-    lines += [f"[image {number}: {_image(image)}]" for number, image in enumerate(record.images, 1)]
+    lines += [
+        f"[{'video' if image.times else 'image'} {number}: {_image(image)}]"
+        for number, image in enumerate(record.images, 1)
+    ]
     if record.options:
         lines.append(f"[its own settings: {json.dumps(record.options)}]")
     if record.text is not None:
         lines.append(record.text)
     for message in record.messages if record.text is None else ():
-        lines.append(f"{message['role']}: {''.join(part.get('text', '<image>') for part in message['content'])}")
+        lines.append(
+            f"{message['role']}: {''.join(part.get('text', '<' + part['type'] + '>') for part in message['content'])}"
+        )
     if record.error:
         lines.append(f"[it would fail: {record.error}]")
     return "\n".join(lines)
@@ -38,6 +43,8 @@ def _record(record: ShownRecord) -> str:
 
 def _image(image: ShownImage) -> str:
     facts = [image.file or "held in the record", "{}x{}".format(*image.size)]
+    if image.times:
+        facts.append(f"{counted(len(image.times), 'frame')} from {image.times[0]:.1f} to {image.times[-1]:.1f} s")
     if image.scaled not in (None, image.size):
         facts.append("scaled to {}x{}".format(*image.scaled or ()))
     if image.tokens is not None:

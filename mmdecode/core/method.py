@@ -48,6 +48,8 @@ class Method(MethodBase):
     needs: ClassVar[frozenset[Feature]] = frozenset()  # of the runner, besides what its base classes need
     rereads: ClassVar[bool] = False  # whether it uses an image again unchanged, so that its work is worth keeping
     prepares_first: ClassVar[bool] = False  # whether its `prepare` comes before the others', wherever it is listed
+    takes_video: ClassVar[bool] = True  # False refuses a prompt that has one
+    drops_frames: ClassVar[bool] = False  # whether its `prepare` does, so that a video may be too long before that
 
     @property
     def beam_width(self) -> int | None:

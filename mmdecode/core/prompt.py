@@ -40,9 +40,18 @@ def _summary(part: object) -> object:
     return part
 
 
+@dataclass(frozen=True)
+class Frame:
+    """Where an image stands in its video. On Qwen-VL and GLM-V, it is a pair of frames."""
+
+    number: int  # from 0, before any was dropped. A video's first frame is never dropped
+    seconds: float | None = None  # unknown when the caller passed tensors
+    position: int = 0  # along the time axis, where positions have one
+
+
 @dataclass(frozen=True, eq=False)
 class Visual:
-    """One image as the model's processor prepared it."""
+    """One image, or one frame of a video, as the model's processor prepared it."""
 
     pixels: Tensor  # normalised, in the family's own layout
     tokens: int  # placeholders that it fills
@@ -50,6 +59,7 @@ class Visual:
     source: Image | None = None  # unknown when the caller passed tensors
     options: Mapping[str, Any] = field(default_factory=dict)  # processor arguments that made `pixels`
     patch_keep: float | None = None  # as a `PatchMerge` has set it; `None` leaves it to the adapter
+    frame: Frame | None = field(default=None, kw_only=True)  # `None` for an image
 
     @cached_property
     def key(self) -> bytes:
@@ -59,12 +69,16 @@ class Visual:
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """Token ids without padding, and the images that fill their placeholders, in order."""
+    """Token ids without padding, and the images and frames that fill their placeholders, in order."""
 
     ids: tuple[int, ...]
     images: tuple[Visual, ...] = ()
     extras: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = field(default=False, kw_only=True)  # whether it ends inside a message of the assistant's
+
+    @property
+    def has_video(self) -> bool:
+        return any(visual.frame is not None for visual in self.images)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +87,7 @@ class Layout:
 
     ids: Tensor  # [T]
     positions: Tensor  # [T, axes]
-    image: Tensor  # [T] index of the image that a visual token shows; -1 for text and markers
+    image: Tensor  # [T] index of the image or frame that a visual token shows; -1 for text and markers
     tile: Tensor  # [T] index of its tile within that image
     boxes: Tensor  # [T, 4] the left, top, right and bottom that it covers, as fractions of the image
     blocks: Tensor  # [T] tokens sharing a value above 0 see each other in both directions

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.inspection import Inspection
@@ -50,7 +51,9 @@ def survey(row: RequestState, layer: int, visual: Visual) -> Survey:
             return Survey.of(adapter, adapter.inspect(visual, [layer], memory=row.engine.memory))
         parts = list(map(partial(survey, row, layer), pieces))
         features = adapter.join(visual, [part.features for part in parts])
-        return Survey(features, torch.cat([part.salience for part in parts]), torch.cat([part.keys for part in parts]))
+        salience, keys = torch.cat([part.salience for part in parts]), torch.cat([part.keys for part in parts])
+        markers = len(features.embeds) - len(salience)  # that joining has put at the end
+        return Survey(features, F.pad(salience, (0, markers)), F.pad(keys, (0, 0, 0, markers)))
 
     return row.recall(lambda: ("survey", visual.key, layer), make)
 
@@ -63,8 +66,9 @@ def embed(segment: Segment, look: Callable[[Visual], Survey]) -> tuple[list[Surv
     if segment.prompt is None:
         embeds = segment.prefix.embeds.float().cpu()
         return [], embeds.norm(dim=1), embeds
-    surveys = [look(visual) for visual in segment.prompt.images]
-    segment.prefix = VisionAdapter.of(segment.row.engine.adapter).merge(segment.prompt, [s.features for s in surveys])
+    adapter = VisionAdapter.of(segment.row.engine.adapter)
+    surveys = [look(visual) for visual in adapter.with_progress(segment.prompt)]
+    segment.prefix = adapter.merge(segment.prompt, [seen.features for seen in surveys])
     salience, keys = torch.zeros(len(segment.prefix)), torch.zeros(len(segment.prefix), surveys[0].keys.shape[1])
     for image, own in by_image(segment.layout).items():
         shown = surveys[image].features.boxes.any(1)

@@ -34,6 +34,8 @@ class TileDrop(Method):
 
     keep: float = 0.35
 
+    takes_video = False  # a frame has no tiles
+
     def __post_init__(self) -> None:
         require(self.keep is not None, "TileDrop needs a keep, above 0 and at most 1.")
         check_share(self, "keep")

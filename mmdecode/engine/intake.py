@@ -50,13 +50,15 @@ class Intake:
         )
         require(isinstance(request.params, SamplingParams), "A request's params must be an mm.SamplingParams.")
         require(isinstance(request.methods, list | tuple), "A request's methods must be a list of method objects.")
-        check_length(self.adapter, request.prompt)
+        check_length(self.adapter, request.prompt, request.methods)
         _check_unchanged(request)
         request = self._completed(request, depth)
         methods = self.methods_for(request)
         if request.params.constraint is not None:
             _check_constrained(request, methods)
         for method in methods.methods:
+            if request.prompt.has_video and not method.takes_video:
+                raise UnsupportedError(f"{method.name} is for images, and this prompt has a video. Leave it out.")
             if hook := own_hook(method, "check_request", arguments=1):
                 hook(request)
         if methods.guards and request.rules.lockstep:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Hashable, Sequence
 
-from mmdecode.core.method import WithSideRequests
+from mmdecode.core.method import Method, WithSideRequests
 from mmdecode.core.model import Adapter
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.prompt import EmbeddedPrompt, Prompt
@@ -21,12 +21,17 @@ MAX_DEPTH = 4  # of side requests within side requests
 Submit = Callable[[Request, int], SequenceGroup]  # adds a request to the engine, at a depth
 
 
-def check_length(adapter: Adapter, prompt: Prompt) -> None:
-    if adapter.context is not None and len(prompt.ids) >= adapter.context:
-        raise MMDecodeError(
-            f"The prompt has {len(prompt.ids):,} tokens, images included, and the model's context holds "
-            f"{adapter.context:,}. Shorten it, or use fewer or smaller images (max_side)."
-        )
+def check_length(adapter: Adapter, prompt: Prompt, methods: Sequence[object] = ()) -> None:
+    """If one of the `methods` that are yet to come drops frames, only what it leaves must fit."""
+    if adapter.context is None or len(prompt.ids) < adapter.context:
+        return
+    if len(prompt.images) > 1 and any(isinstance(method, Method) and method.drops_frames for method in methods):
+        return
+    fewer = "frames (frames, fps, max_side)" if prompt.has_video else "images (max_side)"
+    raise MMDecodeError(
+        f"The prompt has {len(prompt.ids):,} tokens, images included, and the model's context holds "
+        f"{adapter.context:,}. Shorten it, or use fewer or smaller {fewer}."
+    )
 
 
 def prepare(group: SequenceGroup, executor: Executor) -> WithSideRequests[None]:
@@ -75,6 +80,8 @@ def start(group: SequenceGroup, executor: Executor) -> None:
     row.layouts = main.layouts
     row.computed = main.computed
     row.stats.prompt_tokens = len(row.prompt.ids)
+    if row.prompt.has_video:
+        row.stats.counts["frames"] = sum(visual.frame is not None for visual in row.prompt.images)
     row.stats.visual_tokens_kept = main.visual_tokens_kept
     row.stats.prompt_cache_bytes = executor.prompt_bytes(group)
     row.guide_states = [guide.start(row) for guide in group.methods.guides]

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from mmdecode.defaults import DEFAULT_PROMPT
+from mmdecode.defaults import DEFAULT_PROMPT, DEFAULT_VIDEO_PROMPT
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.images import Photos, image_fields, image_folders, images_in, locate, name_or_content
 from mmdecode.jobs.manifest import Manifest
@@ -23,6 +23,7 @@ from mmdecode.utils.terminal import counted
 
 Line = dict[str, Any]
 
+_DEFAULTS = (DEFAULT_PROMPT, DEFAULT_VIDEO_PROMPT)
 _OF_THE_RECORDS = ("prompt", "prompt_template", "id_field", "image_field", "prompt_field", "audit", "answer_field")
 
 
@@ -101,7 +102,7 @@ class SavedRun:
 
     def own_question(self, line: Line) -> str | None:
         """`None` if one prompt was asked of all."""
-        if self.settings.prompt is not None or self.settings.audit or line.get("prompt") == DEFAULT_PROMPT:
+        if self.settings.prompt is not None or self.settings.audit or line.get("prompt") in _DEFAULTS:
             return None
         record = Record(line, "", 0)
         names = [*self.settings.fields.names(record, "prompt"), "prompt"]

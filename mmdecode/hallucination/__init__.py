@@ -18,6 +18,7 @@ from mmdecode.hallucination.probe import Probe
 from mmdecode.hallucination.revisit import ReVisiT
 from mmdecode.hallucination.ritual import RITUAL
 from mmdecode.hallucination.savcd import SAVCD
+from mmdecode.hallucination.tcd import TCD
 from mmdecode.hallucination.vcd import VCD
 from mmdecode.hallucination.vdgd import VDGD
 from mmdecode.hallucination.vista import VISTA
@@ -36,6 +37,7 @@ __all__ = [
     "PAI",
     "RITUAL",
     "SAVCD",
+    "TCD",
     "VCD",
     "VDGD",
     "VISTA",

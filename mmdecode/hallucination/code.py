@@ -23,6 +23,7 @@ class CODE(Guide):
     """
 
     rereads = True
+    takes_video = False  # it would describe each frame
 
     k: float = 0.7
     length: int = 256

@@ -44,7 +44,7 @@ class DAMRO(Guide):
         ranked = [row.recall(partial(_key, visual), partial(_ranked, adapter, visual)) for visual in images]
         # Assigning the main branch saves encoding its images again.
         row.prefills[0].prefix = whole = adapter.merge(row.prompt, [features for features, _ in ranked])
-        order, kept = torch.arange(len(whole)), whole.layout.ids != adapter.image_token
+        order, kept = torch.arange(len(whole)), ~adapter.is_placeholder(whole.layout.ids)
         slots = order[~kept].split([visual.tokens for visual in images])
         for own, (_, ranks) in zip(slots, ranked, strict=False):
             best = ranks[: self.top_k]

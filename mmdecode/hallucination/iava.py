@@ -77,6 +77,6 @@ def _shares(output: RequestOutput) -> Tensor:
 
 def _with_only(row: RequestState, selected: list[int]) -> EmbeddedPrompt:
     whole = row.embed(row.prompt)
-    kept = whole.layout.ids != VisionAdapter.of(row.engine.adapter).image_token
+    kept = ~VisionAdapter.of(row.engine.adapter).is_placeholder(whole.layout.ids)
     kept[whole.layout.visual[selected]] = True
     return whole.select(kept.nonzero()[:, 0], renumber=True)

@@ -70,6 +70,10 @@ def chosen(reply: str) -> str:
 def distort(adapter: VisionAdapter, name: str, visual: Visual, key: int) -> Visual:
     if name == "noise":
         return noised(visual, 500, key)
+    return adapter.each_still(visual, lambda still: _repainted(adapter, name, still, key))
+
+
+def _repainted(adapter: VisionAdapter, name: str, visual: Visual, key: int) -> Visual:
     canvas, random = adapter.canvas(visual).to(torch.float32, copy=True), Random(key)
     size = canvas.shape[1:]
     side = max(1, int(min(size) / (2.5 if name == "crop" else 2)))
@@ -80,7 +84,7 @@ def distort(adapter: VisionAdapter, name: str, visual: Visual, key: int) -> Visu
     elif name == "mask":
         square.zero_()
     elif name == "invert":
-        mean, deviation = adapter.normalisation(canvas)
+        mean, deviation = adapter.normalisation_of(visual, canvas)
         canvas = (1 - (canvas * deviation + mean).clamp(0, 1) - mean) / deviation
     else:
         canvas = canvas.flip(2 if name == "hflip" else 1)

@@ -136,7 +136,7 @@ class Runs:
             "first_prompt": next(self.plan.tasks()).prompt,
             **{key: settings.get(key) for key in ("seed", "max_new_tokens", "temperature")},
             **({"seed": self.seeds[0], "seeds": self.seeds} if self.seeds else {}),
-            **({"max_side": settings["max_side"]} if settings.get("max_side") else {}),
+            **({key: settings[key] for key in ("max_side", "frames", "fps") if settings.get(key)}),
             **{key: start[key] for key in ("device", "batch_size", "packages")},
         }
 

@@ -19,6 +19,7 @@ from mmdecode.errors import MMDecodeError, require, unknown
 from mmdecode.jobs.keys import stored_key
 from mmdecode.jobs.tasks import fingerprint
 from mmdecode.speculative import NGram
+from mmdecode.utils.video.sampling import overlaid
 
 Part = str | Method | Mapping[str, Any]
 Set = Part | Sequence[Part]
@@ -27,9 +28,9 @@ Sets = Set | Iterable[Set] | Mapping[str, Set]
 BASELINE = "baseline"
 MOST_SETS = 64  # in a comparison that has a sweep
 OPTIONS: dict[str, type] = {
-    **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty", "length_penalty"), float),
+    **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty", "length_penalty", "fps"), float),
     **dict.fromkeys(
-        ("top_k", "num_beams", "max_side", "max_new_tokens", "min_new_tokens", "no_repeat_ngram_size"), int
+        ("top_k", "num_beams", "max_side", "frames", "max_new_tokens", "min_new_tokens", "no_repeat_ngram_size"), int
     ),
     **dict.fromkeys(("system", "runtime"), str),
     "whole_sentences": bool,
@@ -154,7 +155,7 @@ class _Lineup:
         return control
 
     def _make(self, name: str, own: Sequence[Method], changes: Mapping[str, Any], role: str) -> Contender:
-        merged = {**self.options, **changes}
+        merged = overlaid(self.options, changes)
         if changes.get("temperature") == 0:
             merged = {key: value for key, value in merged.items() if key not in _SAMPLING or key in changes}
         # Each set gets an n-gram table of its own, or it would profit from the others' answers to the same question.

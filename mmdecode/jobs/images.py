@@ -1,4 +1,4 @@
-"""The images of a record: which fields hold them, and where their files are."""
+"""The images and videos of a record: which fields hold them, and where their files are."""
 
 import os
 import re
@@ -11,8 +11,8 @@ from urllib.parse import unquote, urlsplit
 from mmdecode.errors import MMDecodeError
 from mmdecode.jobs.settings import Settings
 from mmdecode.records import Fields, Record
-from mmdecode.records.fields import is_blank, plain
-from mmdecode.records.photos import content_of, find_image, is_image_name, listed
+from mmdecode.records.fields import is_blank, is_video_field, plain, video_fields
+from mmdecode.records.photos import content_of, find_image, is_image_name, is_video_name, listed
 
 Photos = tuple[str | bytes, ...]  # paths, or the content of files
 
@@ -30,6 +30,9 @@ def image_fields(record: Record, settings: Settings, mentioned: Collection[int] 
         return numbered if named[0] in numbered and set(mentioned) - set(map(_number, named)) else named
     usual = settings.fields.name(record, "image")
     has_usual = usual is not None and not is_blank(record.fields[usual])
+    # Beside an image, a video is more often where the image came from than something to be shown.
+    if not has_usual and all(is_blank(record.fields[name]) for name in numbered) and (videos := video_fields(record)):
+        return videos[:1]
     is_a_second = has_usual and numbered and _number(numbered[0]) == 2 and plain(str(usual)) in ("image", "img")
     if is_a_second:
         return [str(usual), *numbered]
@@ -40,6 +43,12 @@ def image_fields(record: Record, settings: Settings, mentioned: Collection[int] 
         others = [name for name in Fields().names(rest, "image") if is_image_name(str(record.fields[name]))]
         return [usual, *others[:1]]
     return [] if usual is None else [usual]
+
+
+def shows_video(names: list[str], images: Mapping[int, Any]) -> bool:
+    """Whether these fields and their values are named as videos are."""
+    are_files = any(isinstance(value, str) and is_video_name(value) for value in images.values())
+    return are_files or any(map(is_video_field, names))
 
 
 def images_in(record: Record, names: list[str]) -> dict[int, Any]:

@@ -23,6 +23,7 @@ from mmdecode.jobs.images import Photos
 from mmdecode.jobs.settings import Settings
 from mmdecode.jobs.tasks import Task, fingerprint
 from mmdecode.jobs.worker import Worker, own_memory, with_table
+from mmdecode.records.photos import is_video_name
 from mmdecode.utils.images import open_image
 
 _OTHERS = ("until", "image_aspect_ratio", "use_cache")  # generation options that mean nothing to transformers here
@@ -104,8 +105,11 @@ class MMDecode(lmms):
     def _photos(self, request: Any) -> Photos:
         _, _, doc_to_visual, doc_id, task, split = request.args
         visuals = doc_to_visual(self.task_dict[task][split][doc_id]) or []
-        files = []
+        files: list[str | bytes] = []
         for visual in visuals if isinstance(visuals, list | tuple) else [visuals]:
+            if isinstance(visual, str) and is_video_name(visual):
+                files.append(visual)
+                continue
             open_image(visual).save(file := io.BytesIO(), "PPM")
             files.append(file.getvalue())
         return tuple(files)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 FORMAT, VERSION = "mmdecode-run", 1
 DECISIVE = ("weights", "dtype", "approximation")  # of the model
+FRAME_BUDGET = "frame_budget"  # decisive too, in a run that has recorded one
 RESUMABLE = "The answers so far are kept; the same command resumes."  # ends an error in writing
 
 _PACKAGES = ("torch", "torchvision", "transformers", "tokenizers", "pillow", "numpy")

@@ -8,7 +8,7 @@ from mmdecode.jobs.questions import Question
 from mmdecode.jobs.settings import Settings
 from mmdecode.records import Record
 from mmdecode.records.fields import CONVERSATION_NAMES, is_blank, is_known, plain
-from mmdecode.records.photos import is_embedded, is_image_name
+from mmdecode.records.photos import is_embedded, is_image_name, is_media_name
 from mmdecode.utils.terminal import counted
 
 # Fields that say where a record belongs, and those of a run's own output.
@@ -106,5 +106,5 @@ def _is_quiet(name: str, value: object, question: Question) -> bool:
 def _is_an_image(value: object) -> bool:
     value = value[0] if isinstance(value, list) else value
     if isinstance(value, str):
-        return is_embedded(value) or (is_image_name(value) and "://" not in value)
+        return is_embedded(value) or (is_media_name(value) and "://" not in value)
     return isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value) or hasattr(value, "getpixel")

@@ -17,7 +17,7 @@ from typing import Any
 
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.locking import locked
-from mmdecode.jobs.manifest import DECISIVE, RESUMABLE, Manifest
+from mmdecode.jobs.manifest import DECISIVE, FRAME_BUDGET, RESUMABLE, Manifest
 from mmdecode.jobs.plan import Plan
 from mmdecode.jobs.tasks import output_names
 from mmdecode.records.run_lines import is_cut_off
@@ -150,7 +150,8 @@ class Output:
         return done
 
     def begin(self, described: Mapping[str, Any], model: Mapping[str, Any], start: Mapping[str, Any]) -> Journal:
-        self.manifest.check("model", model, DECISIVE)
+        is_budgeted = FRAME_BUDGET in model and FRAME_BUDGET in self.manifest.stored.get("model", ())
+        self.manifest.check("model", model, (*DECISIVE, FRAME_BUDGET) if is_budgeted else DECISIVE)
         with writing(self.path):
             if not self.manifest.stored:
                 shutil.rmtree(self.parts, ignore_errors=True)

@@ -17,6 +17,11 @@ def numbers_in(text: str) -> set[int]:
     return set(map(int, _NUMBERED.findall(text)))
 
 
+def as_image_markers(part: str | Slot) -> str | Slot:
+    """A video takes its place as an image does."""
+    return part.replace("<video>", _BARE) if isinstance(part, str) else part
+
+
 def lift_markers(text: str, images: int) -> tuple[int, str]:
     """LLaVA puts the image first, whichever end its marker is at. Returns how many were lifted, and the rest."""
     markers = text.count(_BARE)

@@ -37,6 +37,7 @@ class Plan:
         self.settings = settings
         self.sources: list[str] = []  # the files and folders that were named
         self.size = 0
+        self.has_video = False
         self.notes: list[str] = []  # what was left out of the inputs
         self._tell = note
         self._missing: str | None = None  # the error, for as long as no image has been found
@@ -74,6 +75,7 @@ class Plan:
             question = read_question(record, settings, columns)
             self._check(record, question)
             omissions.add(record, question)
+            self.has_video |= question.is_video
             self._add(record, question, folders)
         require(self.size, "There are no records to run.")
         if imageless := next(filter(None, self._imageless.values()), None):
@@ -96,10 +98,16 @@ class Plan:
             self.sources.append(item)
             folders, is_empty = image_folders(item, self.settings), True
             wanted = {"by_image": not self.settings.audit, "questions": self.settings.prompt is None}
-            for record in read_records(item, **wanted, note=self._note):
+            for record in read_records(item, **wanted, note=self._note, takes_video=self._takes_video):
                 is_empty = False
                 yield record, folders
-            require(not is_empty, f"{item} holds no {'images' if os.path.isdir(item) else 'records'}.")
+            require(not is_empty, f"{item} holds no {'images or videos' if os.path.isdir(item) else 'records'}.")
+
+    def _takes_video(self) -> bool:
+        try:
+            return self.settings.prompter().takes_video
+        except MMDecodeError:  # loading the model will tell
+            return False
 
     def _check(self, record: Record, question: Question) -> None:
         """Some records of a source may be without an image. If all are, its field is more likely to be misnamed."""
@@ -140,7 +148,7 @@ class Plan:
     def _head(self, fields: dict[str, Any], question: Question) -> dict[str, Any]:
         head = dict(zip(tasks.output_names(tuple(fields)), fields.values(), strict=True))
         if question.own is None and not self.settings.audit:
-            head.setdefault("prompt", tasks.common_prompt(self.settings))
+            head.setdefault("prompt", tasks.common_prompt(self.settings, question.is_video))
         elif question.is_conversation and question.own is not None:
             head.setdefault("prompt", question.own)
         if question.reference is not None:

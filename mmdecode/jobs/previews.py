@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -13,9 +12,12 @@ from mmdecode.jobs.settings import Settings
 from mmdecode.jobs.tasks import Task
 from mmdecode.records.reading import Inputs
 from mmdecode.utils.files import refusing_long_names
+from mmdecode.utils.video import Sampling
 
 if TYPE_CHECKING:
     from mmdecode.adapters.vision import VisionAdapter
+    from mmdecode.core.method import Method
+    from mmdecode.core.prompt import Prompt
 
 FIRST = 3
 
@@ -26,6 +28,7 @@ class ShownImage:
     size: tuple[int, int]  # upright
     scaled: tuple[int, int] | None = None  # what the processor is handed under `max_side`
     tokens: int | None = None
+    times: tuple[float, ...] | None = None  # of a video's chosen frames, in seconds
 
 
 @dataclass
@@ -59,45 +62,51 @@ def preview(inputs: Inputs, *, first: int = FIRST, methods: Any = None, **settin
     with closing(Plan(inputs, given)) as plan:
         from mmdecode.api.specs import resolve
 
-        resolve(methods)
+        resolved = resolve(methods)
         notes = list(plan.notes)
         try:
-            adapter: VisionAdapter | None = _adapter(given)
+            adapter: VisionAdapter | None = given.prompter()
         except MMDecodeError as error:
             adapter = None
             notes.append(f"The prompts are shown without the model's chat template. {error}")
             warn(notes[-1])
-        shown = [_shown(plan, plan.task(number), adapter) for number in range(min(first, plan.size))]
+        shown = [_shown(plan, plan.task(number), adapter, resolved) for number in range(min(first, plan.size))]
         return Preview(plan.size, shown, tuple(notes))
 
 
-def _adapter(settings: Settings) -> VisionAdapter:
-    from mmdecode.api.loading import without_weights
-
-    if not isinstance(settings.model, str | os.PathLike):
-        return settings.model.adapter
-    return without_weights(settings.model, settings.revision)
-
-
-def _shown(plan: Plan, task: Task, adapter: VisionAdapter | None) -> ShownRecord:
+def _shown(plan: Plan, task: Task, adapter: VisionAdapter | None, methods: list[Method]) -> ShownRecord:
+    from mmdecode.api.media import MediaReader
     from mmdecode.api.messages import conversation
     from mmdecode.engine.tasks import check_length
     from mmdecode.jobs.prompts import under_system
 
     origin, options = plan.head(task.number)[1], plan.settings.options
     shown = ShownRecord(f"{origin['source']}, line {origin['line']}", options=dict(task.options or {}))
-    system, max_side = options.get("system"), options.get("max_side")
+    system, max_side, frames, fps = map(options.get, ("system", "max_side", "frames", "fps"))
     try:
         require("" not in task.photos, "This record names no image.")
-        shown.messages, images = conversation(list(task.photos), under_system(task.question, system), system)
+        reader = (
+            MediaReader(Sampling(frames, fps)) if adapter is None else MediaReader.of(adapter, frames, fps, methods)
+        )
+        shown.messages, media = conversation(list(task.photos), under_system(task.question, system), system, reader)
         files = (photo if isinstance(photo, str) else None for photo in task.photos)
-        shown.images = [ShownImage(file, image.size) for file, image in zip(files, images, strict=True)]
+        shown.images = [
+            ShownImage(file, own.size, times=getattr(own, "times", None))
+            for file, own in zip(files, media, strict=True)
+        ]
         if adapter is not None:
-            prompt = adapter.chat(shown.messages, images, max_side)
+            prompt = adapter.chat(shown.messages, media, max_side)
             shown.text, shown.tokens = adapter.render(shown.messages), len(prompt.ids)
-            for own, visual in zip(shown.images, prompt.images, strict=False):
-                own.scaled, own.tokens = None if visual.source is None else visual.source.size, visual.tokens
-            check_length(adapter, prompt)
+            _add_tokens(shown.images, prompt, adapter)
+            check_length(adapter, prompt, methods)
     except ValueError as error:  # as in a run, it costs only this record
         shown.error = str(error)
     return shown
+
+
+def _add_tokens(shown: list[ShownImage], prompt: Prompt, adapter: VisionAdapter) -> None:
+    images = (visual for visual in prompt.images if visual.frame is None)
+    for own, visual in zip((own for own in shown if own.times is None), images, strict=False):
+        own.scaled, own.tokens = None if visual.source is None else visual.source.size, visual.tokens
+    for own, video in zip((own for own in shown if own.times is not None), adapter.videos(prompt), strict=False):
+        own.tokens = sum(prompt.images[image].tokens for image in video)

@@ -1,21 +1,25 @@
-"""Prompts for many questions about one photo, which is read and prepared once."""
+"""Prompts for many questions about one photo or video, which is read and prepared once."""
 
 import hashlib
 from pathlib import Path
 
-from PIL.Image import Image, new
+from PIL.Image import new
 
+from mmdecode.adapters.video import Medium
 from mmdecode.api.inputs import InputProcessor
 from mmdecode.api.messages import conversation
 from mmdecode.api.splicing import PromptSplicer
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.prompt import Prompt
+from mmdecode.engine.tasks import check_length
 from mmdecode.errors import ImageError, require
 from mmdecode.jobs.images import Photos
 from mmdecode.jobs.tasks import Messages
 from mmdecode.utils.images import open_image
+from mmdecode.utils.video import Video
 
 _BLANK = new("RGB", (1, 1))  # stands in for a photo while the chat template is filled
+_ENTRIES_PER_IMAGE = 8  # in the memory: its encoding, and those of the guides' distorted copies with their pixels
 
 
 class Prompts:
@@ -24,14 +28,18 @@ class Prompts:
         self._splicer = PromptSplicer(inputs.adapter, memory)
         inputs.adapter.render(conversation(_BLANK, "", inputs.system)[0])  # a failure here would be every record's
         self._photos: Photos = ()
-        self._opened: list[Image] = []
+        self._videos: dict[int, Video] = {}  # by their places among the photos
+        self._opened: list[Medium] = []
         self._hash = b""
 
     def content(self, photos: Photos) -> bytes:
-        """A hash of the photos' files."""
+        """A hash of the photos' files. A video's file may be huge, so its chosen frames stand for it."""
         if photos != self._photos:
-            self._hash = b"".join(map(_hash, photos))
-            self._photos, self._opened = photos, []
+            reader = self.inputs.reader
+            opened = {place: reader.open(photo) for place, photo in enumerate(photos) if reader.is_video(photo)}
+            videos = {place: video for place, video in opened.items() if isinstance(video, Video)}
+            self._hash = b"".join(videos[at].digest() if at in videos else _hash(own) for at, own in enumerate(photos))
+            self._photos, self._videos, self._opened = photos, videos, []
         return self._hash
 
     def make(self, photos: Photos, question: str | Messages) -> Prompt:
@@ -39,13 +47,17 @@ class Prompts:
         inputs = self.inputs
         question = under_system(question, inputs.system)
         key = (self.content(photos), inputs.max_side)
-        messages, _ = conversation([_BLANK] * len(photos), question, inputs.system)
+        stand_ins = [self._videos.get(place, _BLANK) for place in range(len(photos))]
+        messages, _ = conversation(stand_ins, question, inputs.system, inputs.reader)
 
         def prepare() -> Prompt:
-            self._opened = self._opened or [open_image(photo) for photo in photos]
+            self._opened = self._opened or [self._videos.get(at) or open_image(own) for at, own in enumerate(photos)]
             return inputs.prompt(self._opened, question)
 
-        return self._splicer.prompt(messages, key, prepare)
+        prompt, memory = self._splicer.prompt(messages, key, prepare), self._splicer.memory
+        check_length(inputs.adapter, prompt, inputs.methods)
+        memory.entries = max(memory.entries, _ENTRIES_PER_IMAGE * len(prompt.images))
+        return prompt
 
 
 def under_system(question: str | Messages, system: str | None) -> str | Messages:

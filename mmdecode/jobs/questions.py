@@ -6,7 +6,7 @@ from typing import Any
 
 from mmdecode.errors import require
 from mmdecode.jobs import placing
-from mmdecode.jobs.images import Photos, image_fields, images_in, name_or_content
+from mmdecode.jobs.images import Photos, image_fields, images_in, name_or_content, shows_video
 from mmdecode.jobs.settings import Settings
 from mmdecode.jobs.tasks import Messages, common_prompt
 from mmdecode.records import Record
@@ -20,7 +20,6 @@ from mmdecode.utils.questions import asks_yes_or_no
 from mmdecode.utils.templates import fill
 
 _THE_PARTS = "\0"  # stands in for a question of several parts while the template is filled
-_VIDEO_NAMES = ("video", "videos", "videopath")
 _SYSTEM_NAMES = ("system", "systemprompt")
 _A_NAME = re.compile(r"[!-~]*")  # such as llava-1.5, which says who answered
 
@@ -35,6 +34,7 @@ class Question:
     options: dict[str, Any] = field(default_factory=dict)  # of `VLM.ask`
     yes_no: bool = False
     is_conversation: bool = False
+    is_video: bool = False  # going by the names of its fields and files
     # Whether it is just one field's text, or the common prompt. If not, it is part of the key by which a run resumes,
     # so that an earlier version's answer to a part of it is never taken for an answer to the whole.
     is_plain: bool = True
@@ -65,6 +65,8 @@ class _Reader:
 
     def read(self) -> Question:
         question, record = self.question, self.record
+        unmentioned = image_fields(record, self.settings)
+        question.is_video = shows_video(unmentioned, images_in(record, unmentioned))
         turns = self._conversation() or [Turn("user", [self._own_text()])]
         asked = next(turn for turn in reversed(turns) if turn.role == "user")
 
@@ -76,6 +78,7 @@ class _Reader:
         question.image_fields = names
 
         for turn in turns:
+            turn.parts = [*map(placing.as_image_markers, turn.parts)] if question.is_video else turn.parts
             turn.parts = [piece for part in turn.parts for piece in _with_markers_lifted(part, len(images))]
         bare = asked.text
         question.own = None if self.is_common or (self.field is None and not question.is_conversation) else bare
@@ -116,7 +119,7 @@ class _Reader:
         question.is_conversation = True
         if self.is_common:
             slots = [part for turn in turns for part in turn.parts if isinstance(part, Slot) and part.image is not None]
-            return [Turn("user", [*slots, common_prompt(self.settings)])]
+            return [Turn("user", [*slots, common_prompt(self.settings, question.is_video)])]
 
         question.is_plain = False
         question.left_out += conversation.left_out
@@ -128,7 +131,7 @@ class _Reader:
     def _own_text(self) -> str:
         record = self.record
         if self.is_common:
-            return common_prompt(self.settings)
+            return common_prompt(self.settings, self.question.is_video)
         if self.field is None:
             own = (value for name, value in record.fields.items() if name not in record.attached)
             asks = any(isinstance(value, str) and "?" in value and " " in value for value in own)
@@ -137,7 +140,7 @@ class _Reader:
                 f"{record.where}: no field has a usual name for the question. Name one of {', '.join(record.fields)} "
                 "with --prompt-field, or give --prompt.",
             )
-            return common_prompt(self.settings)
+            return common_prompt(self.settings, self.question.is_video)
         text = record.fields[self.field]
         require(not is_blank(text), f"{record.where}: the question is empty.")
         require(isinstance(text, str), f"{record.where}: the question must be text, not {text!r:.40}.")
@@ -172,9 +175,7 @@ class _Reader:
             asked.parts[texts[-1]] = f"{asked.parts[texts[-1]]}{end}"
 
     def _without_image(self) -> None:
-        question, record = self.question, self.record
-        has_video = any(plain(name) in _VIDEO_NAMES and not is_blank(own) for name, own in record.fields.items())
-        require(not has_video, f"{record.where} is about a video, which cannot be shown. Give frames as its images.")
+        question = self.question
         if question.own is None or placing.numbers_in(question.text):
             question.images = ("",)  # there is nothing to describe, and the record fails
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from mmdecode.errors import require, shorten
-from mmdecode.jobs.manifest import DECISIVE, Manifest, describe
+from mmdecode.jobs.manifest import DECISIVE, FRAME_BUDGET, Manifest, describe
 from mmdecode.jobs.output import Journal, Output, parts_folder
 from mmdecode.jobs.plan import Plan, chunks
 from mmdecode.jobs.settings import PathLike, Settings
@@ -25,6 +25,7 @@ from mmdecode.jobs.tasks import Task
 from mmdecode.jobs.team import Team, join
 from mmdecode.records.reading import Inputs
 from mmdecode.utils.files import refusing_long_names
+from mmdecode.utils.video.sampling import frame_budget, overlaid
 
 if TYPE_CHECKING:
     from mmdecode.api.specs import Methods
@@ -124,7 +125,7 @@ class _Run:
 
         seed, self.sets = team.lead(self._seed), []
         for path, variant in zip(paths, sets.values(), strict=True):
-            options = {**self.settings.options, **variant.options}
+            options = overlaid(self.settings.options, variant.options)
             own = replace(self.settings, seed=seed if variant.seed is None else variant.seed, options=options)
             self.sets.append(_Set(path, variant, own, resolve(variant.methods)))
         for each, done in zip(self.sets, team.lead(self._check), strict=True):
@@ -171,7 +172,10 @@ class _Run:
         }
         start |= {"device": device, "workers": workers, "batch_size": settings.batch_size}
         for output, described, own in zip(self.outputs, self.described, self.sets, strict=True):
-            own.journal = output.begin(described, model, {**start, **_started_in(own.path)})
+            # With neither option, the device decides how many frames are shown, and so the answers.
+            is_left_open = self.plan.has_video and described.keys().isdisjoint(("frames", "fps"))
+            budget = {FRAME_BUDGET: frame_budget(device)} if is_left_open else {}
+            own.journal = output.begin(described, {**budget, **model}, {**start, **_started_in(own.path)})
 
     def _mine(self) -> Iterator[Task]:
         """This process's share of what is left. A photo's questions stay together."""

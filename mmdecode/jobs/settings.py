@@ -10,8 +10,10 @@ from mmdecode.core.approximation import FastOptions
 from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL
 from mmdecode.errors import require, unknown
 from mmdecode.records import Fields
+from mmdecode.utils.video.sampling import Sampling
 
 if TYPE_CHECKING:
+    from mmdecode.adapters.vision import VisionAdapter
     from mmdecode.api.vlm import VLM
 
 PathLike = str | os.PathLike[str]
@@ -69,6 +71,7 @@ class Settings:
             value = getattr(self, name)
             require(value is None or (isinstance(value, int) and value > 0), f"{name} must be a whole number above 0.")
         require(self.seed is None or isinstance(self.seed, int), f"seed must be a whole number, not {self.seed!r}.")
+        Sampling(self.options.get("frames"), self.options.get("fps"))  # which checks them
         if self.backend not in BACKENDS:
             raise unknown("backend", self.backend, BACKENDS)
         require(
@@ -125,6 +128,14 @@ class Settings:
         """Those that were given, here or when the model was loaded."""
         options = getattr(self.model, "fast_options", self._asked)
         return {name: value for name, value in asdict(options).items() if value}
+
+    def prompter(self) -> VisionAdapter:
+        """An adapter that can make the model's prompts. No weights are loaded for it."""
+        from mmdecode.api.loading import without_weights
+
+        if isinstance(self.model, str | os.PathLike):
+            return without_weights(self.model, self.revision)
+        return self.model.adapter
 
     def load(self, device: Any = None) -> VLM:
         from mmdecode.api import VLM, load

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from mmdecode.defaults import DEFAULT_PROMPT
+from mmdecode.defaults import DEFAULT_PROMPT, DEFAULT_VIDEO_PROMPT
 from mmdecode.errors import require
 from mmdecode.jobs.images import Photos
 from mmdecode.jobs.settings import Settings
@@ -57,8 +57,9 @@ def caption_of(record: Record, settings: Settings) -> str | None:
     return str(caption)
 
 
-def common_prompt(settings: Settings) -> str:
-    return DEFAULT_PROMPT if settings.prompt is None else settings.prompt
+def common_prompt(settings: Settings, is_video: bool = False) -> str:
+    default = DEFAULT_VIDEO_PROMPT if is_video else DEFAULT_PROMPT
+    return default if settings.prompt is None else settings.prompt
 
 
 def without_images(value: Any) -> Any:

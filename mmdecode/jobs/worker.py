@@ -70,7 +70,7 @@ class Worker:
             detokenize=False,
         )
         self.call = Call(
-            vlm.adapter,
+            vlm.adapter if settings.progress else vlm.adapter.without_progress(),
             True,
             config,
             methods=methods,
@@ -172,7 +172,10 @@ class Worker:
 def _failure(error: Exception, seed: int) -> dict[str, Any]:
     """A record's line. Any error but a refusal or a lack of memory is a fault in the code, and ends the run."""
     if is_out_of_memory(error):
-        return {"error": f"Out of memory, even alone. Try a smaller --max-side. {error}", "seed": seed}
+        return {
+            "error": f"Out of memory, even alone. Try a smaller --max-side, or fewer --frames. {error}",
+            "seed": seed,
+        }
     if isinstance(error, MMDecodeError):
         return {"error": str(error), "seed": seed}
     raise error

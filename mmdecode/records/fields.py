@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from mmdecode.errors import MMDecodeError
+from mmdecode.records.photos import is_video_name
 
 Role = Literal["id", "image", "prompt", "label", "answer"]
 
@@ -25,6 +26,7 @@ _NAMES: dict[Role, tuple[str, ...]] = {
     "answer": ("answer", "response prediction pred model_answer output", "caption"),
 }
 CONVERSATION_NAMES = ("conversations", "conversation", "messages", "message", "texts")
+_VIDEO = re.compile(r"video(?:s|path|file|name|filename|url)?")
 _LONGEST_NAME = 200  # a cell that is tried as a name may hold a whole image
 _KNOWN = frozenset(" ".join(tier for tiers in _NAMES.values() for tier in tiers).replace("_", "").split()) | {"text"}
 
@@ -64,6 +66,16 @@ def is_blank(value: object) -> bool:
 def _is_nan(value: object) -> bool:
     """How pandas writes an empty cell."""
     return isinstance(value, float) and math.isnan(value)
+
+
+def is_video_field(name: str) -> bool:
+    return bool(_VIDEO.fullmatch(plain(name)))
+
+
+def video_fields(record: Record) -> list[str]:
+    """Those that name a file come first. The others may hold a title, or a name without its suffix."""
+    names = [name for name, value in record.fields.items() if is_video_field(name) and not is_blank(value)]
+    return sorted(names, key=lambda name: not isinstance(own := record.fields[name], str) or not is_video_name(own))
 
 
 def asks_something(record: Record) -> bool:

@@ -1,4 +1,4 @@
-"""Folders: of images, with or without Hugging Face's metadata; of a saved dataset; or of MME's questions."""
+"""Folders: of images and videos, with or without Hugging Face's metadata; of a saved dataset; or of MME's questions."""
 
 import os
 import posixpath
@@ -10,10 +10,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from mmdecode.defaults import DEFAULT_VIDEO_MODEL
 from mmdecode.errors import MMDecodeError, Note
 from mmdecode.records import mme
 from mmdecode.records.fields import Record, asks_something
-from mmdecode.records.photos import is_image_name
+from mmdecode.records.photos import is_image_name, is_video_name
+from mmdecode.utils.terminal import counted
 
 ReadFile = Callable[[Path, str], Iterator[Record]]
 
@@ -26,13 +28,24 @@ _TABLES = (".jsonl", ".csv", ".tsv", ".xlsx")
 _EXAMPLES = 5
 
 
-def read_folder(folder: Path, source: str, read_file: ReadFile, note: Note, questions: bool) -> Iterator[Record]:
-    """Without `questions`, each image is one record whatever its metadata asks."""
+def read_folder(
+    folder: Path, source: str, read_file: ReadFile, note: Note, questions: bool, takes_video: Callable[[], bool]
+) -> Iterator[Record]:
+    """Without `questions`, each image is one record whatever its metadata asks.
+
+    `takes_video` is asked only about a folder that has both images and videos, as a phone's has.
+    """
 
     def named(path: Path) -> str:
         return os.path.join(source, path.relative_to(folder))
 
     survey = _Survey.of(folder, note)
+    if survey.videos and survey.has_images and not takes_video():
+        note(
+            f"{source}: left out {counted(len(survey.videos), 'video')}, such as {survey.videos[0].name}. To include "
+            f"them, use a model that takes video, such as {DEFAULT_VIDEO_MODEL}."
+        )
+        survey.videos.clear()
     # MME's download holds its questions twice: beside the images, and as templates for the results.
     if of_mme := [path for path in survey.mme if not mme.is_results(path)]:
         for path in of_mme:
@@ -89,6 +102,7 @@ class _Survey:
     """What a folder holds besides images."""
 
     has_images: bool = False
+    videos: list[Path] = field(default_factory=list)
     mme: list[Path] = field(default_factory=list)
     metadata: list[Path] = field(default_factory=list)
     shards: list[Path] = field(default_factory=list)
@@ -99,7 +113,9 @@ class _Survey:
     def of(cls, folder: Path, note: Note) -> "_Survey":
         survey = cls()
         for path in walk(folder, note):
-            if is_image_file(path):
+            if is_video_name(path.name):
+                survey.videos.append(path)
+            elif is_image_file(path):
                 survey.has_images = True
             elif mme.is_mme(path):
                 survey.mme.append(path)
@@ -130,7 +146,9 @@ class _ImageFolder:
         self._tell_of_other_files()
         for path, rows in described:
             yield from self._described(path, rows)
-        names = (path.relative_to(self.folder).as_posix() for path in walk(self.folder) if is_image_file(path))
+        images = (path for path in walk(self.folder) if not is_video_name(path.name) and is_image_file(path))
+        # Videos come last, so that an image's number does not depend on whether they are included.
+        names = (path.relative_to(self.folder).as_posix() for path in chain(images, self.survey.videos))
         rest = (name for name in names if name not in self.listed)
         if not self.has_questions:
             yield from (self._record(name, _label(name)) for name in rest)
@@ -171,7 +189,8 @@ class _ImageFolder:
 
     def _record(self, image: str | list[str], about: dict[str, Any], captions: tuple[str, ...] = ()) -> Record:
         self.count += 1
-        return Record({"image": image, **about}, self.source, self.count, attached=tuple(about), captions=captions)
+        kind = "video" if isinstance(image, str) and is_video_name(image) else "image"
+        return Record({kind: image, **about}, self.source, self.count, attached=tuple(about), captions=captions)
 
     def _tell_of_other_files(self) -> None:
         survey = self.survey

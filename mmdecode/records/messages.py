@@ -16,8 +16,8 @@ _ROLES = {
 }
 _ROLE_KEYS, _CONTENT_KEYS = ("role", "from"), ("content", "value", "text")
 _TEXT_TYPES = ("text", "input_text", "output_text")
-_IMAGE_TYPES = ("image", "image_url", "input_image")
-_IMAGE_KEYS = ("image_url", "image", "url", "path", "value", "source", "base64")
+_IMAGE_TYPES = ("image", "image_url", "input_image", "video", "video_url")
+_IMAGE_KEYS = ("image_url", "image", "video_url", "video", "url", "path", "value", "source", "base64")
 _IDLE_KEYS = ("type", "index", "id", "status", "weight", "loss", "cache_control")  # no model would be shown these
 _TOOL_KEYS = ("tool_calls", "function_call", "tool_call_id")
 MAX_TURNS = 1000
@@ -25,7 +25,7 @@ MAX_TURNS = 1000
 
 @dataclass(frozen=True)
 class Slot:
-    """Where an image stands. Without an `image` of its own, it takes one of the record's."""
+    """Where an image or a video stands. Without an `image` of its own, it takes one of the record's."""
 
     image: Any = None
     number: int | None = None  # which of those, from 1
@@ -112,7 +112,7 @@ def _part(part: Any, left_out: list[str]) -> str | Slot:
         return str(part)
     require(isinstance(part, Mapping), f"content is text or a list of parts, not {part!r:.40}.")
     rest = _filled(part)
-    kind = rest.get("type") or next((key for key in ("text", "image") if key in rest), next(iter(rest), None))
+    kind = rest.get("type") or next((key for key in ("text", "image", "video") if key in rest), next(iter(rest), None))
     result: str | Slot
     if kind in _TEXT_TYPES:
         result = _take(rest, ("text", "value"))
@@ -123,10 +123,13 @@ def _part(part: Any, left_out: list[str]) -> str | Slot:
         if isinstance(image, Mapping) and ("url" in image or "data" in image):
             rest |= {key: value for key, value in image.items() if key not in ("url", "data", "media_type")}
             image = image.get("url") or image.get("data")
+        require(not isinstance(image, list), "a list of frames has no times. Give a video file, or an image part each.")
         number = rest["index"] + 1 if isinstance(rest.get("index"), int) else None
         result = Slot(None, number) if is_blank(image) else Slot(image)
     else:
-        raise MMDecodeError(f"only text and images can be shown to the model, not {kind!r:.40}. Remove that part.")
+        raise MMDecodeError(
+            f"only text, images and videos can be shown to the model, not {kind!r:.40}. Remove that part."
+        )
     is_idle = {"detail": rest.get("detail") != "low", "text": is_blank(rest.get("text"))}
     left_out += [str(key) for key in rest if key not in _IDLE_KEYS and not is_idle.get(key)]
     return result

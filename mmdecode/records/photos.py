@@ -1,4 +1,4 @@
-"""The images that records name or hold."""
+"""The images and videos that records name or hold."""
 
 import ast
 import io
@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mmdecode.defaults import VIDEO_SUFFIXES
 from mmdecode.errors import ImageError
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".jfif", ".ppm", ".heic")
@@ -25,6 +26,14 @@ def is_image_name(name: str) -> bool:
     return name[-8:].lower().endswith((*SUFFIXES, *_RARER_SUFFIXES))
 
 
+def is_video_name(name: str) -> bool:
+    return name[-8:].lower().endswith(VIDEO_SUFFIXES)
+
+
+def is_media_name(name: str) -> bool:
+    return is_image_name(name) or is_video_name(name)
+
+
 def find_image(name: str, folder: Path) -> Path | None:
     """The file that `name` stands for: a path, a Windows path, a name without its suffix, or a COCO id."""
     return next((path for path in _spellings(name, folder) if os.path.isfile(path)), None)
@@ -34,13 +43,15 @@ def _spellings(name: str, folder: Path) -> Iterator[Path]:
     yield folder / os.path.expanduser(name)
     path = folder / name.strip().replace("\\", "/")
     yield path
-    if not is_image_name(name):
+    if not is_media_name(name):
         yield from (Path(f"{path}{suffix}") for lower in SUFFIXES for suffix in (lower, lower.upper()))
     # COCO's 2014 and 2017 editions name the same photos differently. Other sets' bare numbers are not COCO's.
     stem = path.stem if is_image_name(name) else path.name
     if (coco := _COCO.fullmatch(stem)) and (len(coco[1]) == 12 or not is_image_name(name)):
         yield from (path.parent / f"{prefix}{coco[1].zfill(12)}.jpg" for prefix in _COCO_PREFIXES)
     yield path.parent / "images" / path.name  # some of MME's subtasks
+    if not is_media_name(name):
+        yield from (Path(f"{path}{suffix}") for suffix in VIDEO_SUFFIXES)
 
 
 def is_embedded(value: object) -> bool:

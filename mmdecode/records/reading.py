@@ -1,7 +1,7 @@
 """From a path to its records. A file's content decides its format, whatever its name says."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from mmdecode.records.fields import Record
 from mmdecode.records.folders import METADATA, is_image_file, read_folder
 from mmdecode.records.harnesses import from_sample_log, with_shared_images
 from mmdecode.records.jsons import read_json
-from mmdecode.records.photos import is_image_name
+from mmdecode.records.photos import is_image_name, is_media_name
 from mmdecode.records.sheets import read_workbook
 from mmdecode.records.tables import read_table
 
@@ -31,21 +31,27 @@ _REFUSED = {
 
 
 def read_records(
-    path: str | os.PathLike[str], *, by_image: bool = False, questions: bool = True, note: Note = warn
+    path: str | os.PathLike[str],
+    *,
+    by_image: bool = False,
+    questions: bool = True,
+    note: Note = warn,
+    takes_video: Callable[[], bool] = lambda: False,
 ) -> Iterator[Record]:
     """The records of a JSON, CSV, TSV, Excel, Parquet or Arrow file, of MME's text files, or of a folder.
 
     They are read as they are asked for. Records made from file names and from MME's files have the fields `image`,
     `question`, `label`, `answer` and `category`, as far as those are known. With `by_image`, a file in COCO's format
     gives its images and not its annotations. Without `questions`, a folder gives its images and not the questions of
-    its metadata. `note` is told of whatever is left out.
+    its metadata. A folder's videos have the field `video`; beside images, they are left out unless `takes_video()`.
+    `note` is told of whatever is left out.
     """
     source, location = os.fspath(path), Path(os.path.expanduser(path))
     read_file = partial(_file, by_image=by_image, note=note)
     with reading(location, source):
         require(location.is_dir() or location.is_file(), f"{source} is not a regular file. Save the records to one.")
         if location.is_dir():
-            yield from read_folder(location, source, read_file, note, questions)
+            yield from read_folder(location, source, read_file, note, questions, takes_video)
         else:
             yield from read_file(location, source)
 
@@ -91,8 +97,8 @@ def _magic(path: Path) -> bytes:
 
 
 def _file(path: Path, source: str, by_image: bool, note: Note) -> Iterator[Record]:
-    if is_image_name(path.name):
-        yield Record({"image": path.name}, source, 1)
+    if is_media_name(path.name):
+        yield Record({"image" if is_image_name(path.name) else "video": path.name}, source, 1)
         return
     records = _by_content(path, source, by_image, note)
     yield from _with_captions(records) if path.name in METADATA else records

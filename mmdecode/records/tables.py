@@ -10,7 +10,7 @@ from typing import TextIO
 
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.records.fields import Record, is_known, plain
-from mmdecode.records.photos import is_image_name
+from mmdecode.records.photos import is_media_name
 
 Row = tuple[int, list[str]]  # a line number and the cells that start on it
 
@@ -31,7 +31,7 @@ def read_table(text: TextIO, source: str) -> Iterator[Record]:
     if all(len(cells) == 1 for _, cells in rows):
         delimiter = "\t"  # one column, in which commas are text
     start, first = _first_row(rows)
-    if not is_image_name(first[0]):
+    if not is_media_name(first[0]):
         yield from _with_header(_rows(lines, delimiter, source, start), source)
         return
     body = (
@@ -47,7 +47,7 @@ def read_rows(rows: Iterator[Row], source: str) -> Iterator[Record]:
     head = [(line, _trimmed(cells)) for line, cells in islice(rows, _HEAD)]
     start, first = _first_row(head)
     body = chain((row for row in head if row[0] >= start), rows)
-    yield from _without_header(body, source) if is_image_name(first[0]) else _with_header(body, source)
+    yield from _without_header(body, source) if is_media_name(first[0]) else _with_header(body, source)
 
 
 def bounded_lines(text: TextIO, source: str) -> Iterator[str]:
@@ -60,7 +60,7 @@ def _without_header(body: Iterable[Row], source: str) -> Iterator[Record]:
     for line, cells in body:
         require(
             len(cells) <= len(_POSITIONS)
-            and is_image_name(cells[0])
+            and is_media_name(cells[0])
             and "".join(cells[1:2]).lower() not in ("yes", "no"),
             f"{source}, line {line}: a table without a header holds an image file, a question, a label and an "
             "answer, in that order. Add a header row.",
@@ -119,13 +119,13 @@ def _known(cells: list[str]) -> int:
 def _fitness(rows: list[Row]) -> tuple[int, int, int]:
     """How well a delimiter splits: into known column names, then file names, then rows of one width."""
     widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
-    images = sum(any(map(is_image_name, cells)) for _, cells in rows)
+    images = sum(any(map(is_media_name, cells)) for _, cells in rows)
     return max((_known(cells) for _, cells in rows), default=0), images, max(widths.values(), default=0)
 
 
 def _first_row(rows: list[Row]) -> Row:
     """The header, or the first data where there is none. Titles and notes above it are passed over."""
-    data = next((number for number, (_, cells) in enumerate(rows) if any(map(is_image_name, cells))), len(rows))
+    data = next((number for number, (_, cells) in enumerate(rows) if any(map(is_media_name, cells))), len(rows))
     width = Counter(sum(map(bool, cells)) for _, cells in rows[data:] or rows).most_common(1)[0][0]
     best = max(rows[:data] or rows[:1], key=lambda row: (_known(row[1]), min(sum(map(bool, row[1])), width)))
     return best if _known(best[1]) or sum(map(bool, best[1])) >= width or data == len(rows) else rows[data]
@@ -133,7 +133,7 @@ def _first_row(rows: list[Row]) -> Row:
 
 def _with_header(rows: Iterator[Row], source: str) -> Iterator[Record]:
     line, header = next(rows)
-    require(not any(map(is_image_name, header)), f"{source}, line {line}: the table needs a header row.")
+    require(not any(map(is_media_name, header)), f"{source}, line {line}: the table needs a header row.")
     for name, count in Counter(plain(name) or name for name in header if name).items():
         require(count == 1, f"{source}, line {line}: {count} columns are called {name!r}. Rename or remove one.")
     for line, cells in rows:
@@ -145,7 +145,7 @@ def _with_header(rows: Iterator[Row], source: str) -> Iterator[Record]:
             f"{len(_trimmed(header[:]))}. Put a cell that holds the separator in double quotes.",
         )
         require(
-            len(cells) > 1 or len(header) == 1 or is_image_name(cells[0]),
+            len(cells) > 1 or len(header) == 1 or is_media_name(cells[0]),
             f"{source}, line {line} has one cell, and the header has {len(header)}. Remove the line if it is a note.",
         )
         padded = [*cells, *[""] * len(header)]

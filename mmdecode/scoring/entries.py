@@ -16,7 +16,7 @@ from typing import Any
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.records import Fields, Record, read_records
 from mmdecode.records.encoding import open_text
-from mmdecode.records.fields import is_blank, plain
+from mmdecode.records.fields import is_blank, plain, video_fields
 from mmdecode.records.photos import content_of, is_image_name
 from mmdecode.records.run_lines import is_cut_off
 from mmdecode.utils.reasoning import without_reasoning
@@ -115,6 +115,8 @@ def as_answer(record: Record, fields: Fields) -> Entry | None:
 
 def _entry(record: Record, fields: Fields, label: Any) -> Entry:
     image, question = fields.get(record, "image"), fields.get(record, "prompt")
+    if is_blank(image) and (videos := video_fields(record)):
+        image = record.fields[videos[0]]
     return Entry(
         record,
         id=_id(fields.get(record, "id")),

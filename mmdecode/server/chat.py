@@ -32,6 +32,7 @@ from mmdecode.server.metrics import Metrics
 from mmdecode.server.policy import MethodPolicy
 from mmdecode.server.protocol import ChatRequest
 from mmdecode.speculative import NGram
+from mmdecode.utils.video.sampling import overlaid
 
 _LOW_DETAIL = 512  # pixels a side
 _CONTEXTS_PER_MB = 64  # of `cache_mb`, for the draft table, which then takes a further 3%
@@ -48,6 +49,8 @@ _AS_IN_ASK = {
     "choices",
     "num_beams",
     "whole_sentences",
+    "frames",
+    "fps",
 }
 
 
@@ -64,7 +67,7 @@ class _Checked:
 class ChatBackend(Backend):
     def __init__(self, vlm: VLM, config: ServerConfig, policy: MethodPolicy, metrics: Metrics) -> None:
         check_draft(config.draft)
-        self.adapter = vlm.adapter
+        self.adapter = vlm.adapter.without_progress()
         self._check_text = content.TextCheck(self.adapter.processor.tokenizer, self.adapter.context)
         self._vocabulary = None
         with suppress(UnsupportedError):  # a request with a schema will be told
@@ -133,7 +136,7 @@ class ChatBackend(Backend):
     def _options(self, body: ChatRequest) -> dict[str, Any]:
         """Those of `ask`."""
         defaults = {name: value for name, value in self.config.options.items() if value is not None}
-        options = {"temperature": 1.0, **defaults, **body.model_dump(include=_AS_IN_ASK, exclude_none=True)}
+        options = overlaid({"temperature": 1.0, **defaults}, body.model_dump(include=_AS_IN_ASK, exclude_none=True))
         options.pop("seed", None)
         if not options["temperature"]:  # clients send them regardless, and they cannot change a greedy answer
             options = {name: value for name, value in options.items() if name not in _CUT_OFFS}
@@ -177,9 +180,11 @@ class ChatBackend(Backend):
         return [replace(request, params=replace(request.params, **changes)) for request in requests]
 
     def _prompt(self, checked: _Checked) -> Prompt:
+        inputs, videos = checked.inputs, content.videos_of(checked.body.messages)
+        reader = inputs.reader.at_most(max(1, self.config.max_frames // max(1, len(videos))))
         adapter = self._preparers.get()
         try:
-            return chat_prompt(adapter, None, checked.messages, checked.inputs.system, checked.inputs.max_side)
+            return chat_prompt(adapter, None, checked.messages, inputs.system, inputs.max_side, reader)
         except (ValueError, TemplateError) as error:  # templates and processors refuse odd input with these
             raise ApiError(400, str(error), "messages") from None
         finally:

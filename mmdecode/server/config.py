@@ -37,13 +37,22 @@ class ServerConfig:
     max_side: int | None = None
     max_queue: int = 64  # requests that wait, besides the batch
     max_body_mb: int = 32
-    max_images: int = 8
+    max_images: int = 8  # videos included
     max_pixels: int = 52_000_000  # of all of a request's images; a phone's largest photos have 50 million
     stall_seconds: float = 60.0  # for a client to send its body, or to read a piece of the reply
     drain_seconds: float = 30.0  # for running requests, once the server is told to stop
+    max_frames: int = 128  # that are shown of all of a request's videos
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "cache_mb", "max_new_tokens", "max_body_mb", "max_images", "max_pixels"):
+        for name in (
+            "batch_size",
+            "cache_mb",
+            "max_new_tokens",
+            "max_body_mb",
+            "max_images",
+            "max_pixels",
+            "max_frames",
+        ):
             value = getattr(self, name)
             require(isinstance(value, int) and value > 0, f"{name} must be a whole number, 1 or more.")
         require(isinstance(self.max_queue, int) and self.max_queue >= 0, "max_queue must be a whole number, 0 or more.")

@@ -10,11 +10,13 @@ from PIL import Image
 from mmdecode.errors import ImageError
 from mmdecode.server.config import ServerConfig
 from mmdecode.server.errors import ApiError
-from mmdecode.server.protocol import ImagePart, Message, TextPart
+from mmdecode.server.protocol import ImagePart, Message, TextPart, VideoPart
 from mmdecode.utils.images import DAMAGED, is_data_url, read_data_url
+from mmdecode.utils.video import VideoFile
 
 # Pillow reads dozens more, one of them by running Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+_DECODED_PIXELS = 2 * 10**10  # for a request's videos: five minutes of 1080p
 _CHARACTERS_PER_TOKEN = 16  # more than any real text has on average
 
 
@@ -47,17 +49,24 @@ def images_of(messages: Iterable[Message]) -> list[ImagePart]:
     return [part for message in messages for part in message.content if isinstance(part, ImagePart)]
 
 
+def videos_of(messages: Iterable[Message]) -> list[VideoPart]:
+    return [part for message in messages for part in message.content if isinstance(part, VideoPart)]
+
+
 def read_messages(messages: Sequence[Message], config: ServerConfig) -> list[dict[str, Any]]:
-    """In the form that `ask` takes. Of each image, only the header has been read."""
-    parts = images_of(messages)
-    if len(parts) > config.max_images:
-        raise ApiError(400, f"The request has {len(parts)} images, and the limit is {config.max_images}.", "messages")
+    """In the form that `ask` takes. Of each image and video, only the header has been read."""
+    parts, videos = images_of(messages), videos_of(messages)
+    if (count := len(parts) + len(videos)) > config.max_images:
+        kind = "images and videos" if videos else "images"
+        raise ApiError(400, f"The request has {count} {kind}, and the limit is {config.max_images}.", "messages")
     opened = [_open(part.image_url.url, config) for part in parts]
     if sum(image.width * image.height for image in opened) > config.max_pixels:
         raise _too_many_pixels(config)
     images = iter(opened)
 
-    def as_asked(part: TextPart | ImagePart) -> Any:
+    def as_asked(part: TextPart | ImagePart | VideoPart) -> Any:
+        if isinstance(part, VideoPart):
+            return {"type": "video", "video": _video(part.video_url.url, _DECODED_PIXELS / len(videos))}
         return part.text if isinstance(part, TextPart) else {"type": "image", "image": next(images)}
 
     return [{"role": message.role, "content": [*map(as_asked, message.content)]} for message in messages]
@@ -76,6 +85,18 @@ def _open(url: str, config: ServerConfig) -> Image.Image:
     except DAMAGED:
         message = f"An image is damaged, or is not one of {', '.join(_FORMATS)}."
         raise ApiError(400, message, "messages", "invalid_image_format") from None
+
+
+def _video(url: str, most_decoded: float) -> VideoFile:
+    if not is_data_url(url):
+        message = "A video must be a data URL, such as data:video/mp4;base64,... Links and paths are not read."
+        raise ApiError(400, message, "messages", "invalid_video_url")
+    try:
+        video = VideoFile(read_data_url(url), most_decoded=most_decoded)
+        video.check()
+    except ImageError as error:
+        raise ApiError(400, str(error), "messages", "invalid_video_url") from None
+    return video
 
 
 def _too_many_pixels(config: ServerConfig) -> ApiError:

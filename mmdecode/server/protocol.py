@@ -82,7 +82,18 @@ class ImagePart(Body):
     image_url: Annotated[ImageUrl, BeforeValidator(_as_image)]
 
 
-Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+class VideoUrl(Body):
+    url: str
+
+
+class VideoPart(Body):
+    ignored = TextPart.ignored
+
+    type: Literal["video_url"]
+    video_url: Annotated[VideoUrl, BeforeValidator(_as_image)]
+
+
+Part = Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]
 
 
 class Message(Body):
@@ -180,6 +191,8 @@ class ChatRequest(Generation):
     choices: list[str] | None = None
     num_beams: int | None = Field(None, ge=1, le=MAX_BEAMS)
     max_side: int | None = Field(None, ge=16)
+    frames: int | None = Field(None, ge=1)
+    fps: float | None = Field(None, gt=0)
     whole_sentences: bool | None = None
 
     @model_validator(mode="after")

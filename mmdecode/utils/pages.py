@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from mmdecode.errors import ImageError
 from mmdecode.utils.images import open_image
+from mmdecode.utils.video import Sampling, find_video
 
 _THUMBNAIL = (400, 400)
 
@@ -24,11 +25,15 @@ def template(package: str, name: str) -> Template:
 
 
 def thumbnail(image: Any) -> str | None:
-    """A small JPEG in base64, without the photo's metadata. `None` if the image cannot be read."""
+    """A small JPEG in base64, without the photo's metadata. `None` if the image cannot be read.
+
+    A video is shown by its middle frame.
+    """
     if image is None:
         return None
     try:
-        picture = open_image(image)
+        video = find_video(image)
+        picture = open_image(image) if video is None else video.sample(Sampling(frames=1)).frames[0].copy()
     except ImageError:
         return None
     picture.thumbnail(_THUMBNAIL)

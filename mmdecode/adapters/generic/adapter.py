@@ -19,8 +19,17 @@ from mmdecode.adapters.chat_template import Messages, plain_text
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.generic import stepping
 from mmdecode.adapters.generic.batches import split_images
-from mmdecode.adapters.generic.inputs import PIXELS, is_per_token, parameters, realigned, refuse_other_media, runs
+from mmdecode.adapters.generic.inputs import (
+    OF_VIDEO,
+    PIXELS,
+    is_per_token,
+    parameters,
+    realigned,
+    refuse_other_media,
+    runs,
+)
 from mmdecode.adapters.generic.visual import Images, image_inputs, is_one_picture
+from mmdecode.adapters.video import Medium
 from mmdecode.adapters.vision import VisionAdapter, unpadded
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.model import Runtime
@@ -29,12 +38,14 @@ from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt, Visual
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.runner.layer_spec import NeedsOwnForward
 from mmdecode.runner.stack import home
+from mmdecode.utils.video import Video
 
 # Names of the tokens that stand for an image, and of those that a processor puts around and between its parts.
 _PLACEHOLDER = re.compile(r"(image|image_patch|image_placeholder|img_context|media_placeholder)(_token)?_(id|index)")
-_DELIMITER = re.compile(r"(\w*(image|vision|patch)\w*|[be]oi)_token_(id|index)")
+_VIDEO_PLACEHOLDER = re.compile(r"video_token_(id|index)")
+_DELIMITER = re.compile(r"(\w*(image|video|vision|patch)\w*|[be]oi)_token_(id|index)")
 _DELIMITER_TEXT = re.compile(
-    r"ima?ge?|vision|media|patch|tile|slice|row_\d|^<?\|?[be]oi|^\|NEWLINE|^<im_", re.IGNORECASE
+    r"ima?ge?|video|vision|media|patch|tile|slice|row_\d|^<?\|?[be]oi|^\|NEWLINE|^<im_", re.IGNORECASE
 )
 _PLACES = "image_embeds_position_mask"  # Kosmos fills its images' places with ordinary ids
 _GAP = re.compile(r"[\W\d]{0,8}")  # what may stand between two parts of an image: line breaks and numbers
@@ -45,8 +56,13 @@ _NOT_INPUTS |= {"logits_to_keep", "output_attentions", "output_hidden_states", "
 _NOT_INPUTS |= {"cache_position", "is_first_iteration", "next_sequence_length", *compat.CACHE_KEYWORDS}
 
 
+def _counts(rows: Sequence[Sequence[int]], placeholders: frozenset[int]) -> list[int]:
+    return [sum(token in placeholders for token in row) for row in rows]
+
+
 class GenericAdapter(VisionAdapter):
     embeds_prompts = False
+    reads_video = True
 
     def __init__(self, model: Any, processor: Any = None) -> None:
         self.model = model
@@ -55,9 +71,10 @@ class GenericAdapter(VisionAdapter):
         self.depth = config.num_hidden_layers
         self.vocabulary = min(config.vocab_size, getattr(self.head, "out_features", config.vocab_size))
         self.context = getattr(config, "max_position_embeddings", None)
-        self.placeholders = self._configured(_PLACEHOLDER)
+        self._of_images = self._configured(_PLACEHOLDER)
+        self.placeholders = self._of_images | self._configured(_VIDEO_PLACEHOLDER)
         self._marks = self.placeholders | self._configured(_DELIMITER)
-        self.image_token = min(self.placeholders, default=-1)
+        self.image_token = min(self._of_images, default=-1)
         if processor is not None:
             self.processor = processor
 
@@ -160,18 +177,30 @@ class GenericAdapter(VisionAdapter):
                 f"{_PLACES} puts an image on padding. Give one row at a time, with its attention_mask."
             )
 
-        tokens = [sum(token in self.placeholders for token in row) for row in rows]
-        # Between two images, or only between two parts of one, may stand a delimiter.
-        marks = (self.placeholders, self._marks)
-        guesses = [[len(runs([token in own for token in row])) for row in rows] for own in marks]
+        tokens = _counts(rows, self.placeholders)
         prompts = []
-        for number, (row, share) in enumerate(zip(rows, split_images(given, tokens, guesses), strict=True)):
+        for number, (row, share) in enumerate(zip(rows, self._shares(rows, given), strict=True)):
             own = {name: values[number][shown[number].to(values.device)] for name, values in per_token.items()}
             images = Images.of(share, tokens[number])
             require(images or not tokens[number], "The prompt has image placeholders, and no image came with it.")
             extras = {"ids": tuple(row), "per_token": own}
             prompts.append(Prompt(tuple(row), (images,) if images else (), extras))
         return prompts
+
+    def _shares(self, rows: Sequence[Sequence[int]], inputs: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Each row's part of the images, and of the videos. Some models give frames the placeholder of images."""
+        videos = {name: value for name, value in inputs.items() if OF_VIDEO.fullmatch(name)}
+        images = {name: value for name, value in inputs.items() if name not in videos}
+        of_videos = self.placeholders - self._of_images
+        of_videos = of_videos if any(_counts(rows, of_videos)) else self._of_images
+
+        def split(own: Mapping[str, Any], placeholders: frozenset[int]) -> list[dict[str, Any]]:
+            # Between two images, or only between two parts of one, may stand a delimiter.
+            marks = (placeholders, self._marks)
+            guesses = [[len(runs([token in kind for token in row])) for row in rows] for kind in marks]
+            return split_images(own, _counts(rows, placeholders), guesses)
+
+        return [*map(dict.__or__, split(images, self._of_images), split(videos, of_videos))]
 
     @cached_property
     def markers(self) -> set[str]:
@@ -186,9 +215,9 @@ class GenericAdapter(VisionAdapter):
         """A model with no chat template is given the words as they are, after its images' markers."""
         if getattr(self.processor, "chat_template", None):
             return super().render(messages)
-        images = sum(part["type"] == "image" for message in messages for part in message["content"])
-        marker = "" if self.model.config.model_type in _ADDS_MARKERS else getattr(self.processor, "image_token", "")
-        return str(marker) * images + plain_text(messages)
+        kinds = [part["type"] for message in messages for part in message["content"] if part["type"] != "text"]
+        markers = [str(getattr(self.processor, f"{kind}_token", "")) for kind in kinds]
+        return "".join(() if self.model.config.model_type in _ADDS_MARKERS else markers) + plain_text(messages)
 
     def processor_inputs(self, texts: list[str], images: Sequence[Sequence[Image]]) -> dict[str, Any]:
         kind = self.model.config.model_type
@@ -199,21 +228,24 @@ class GenericAdapter(VisionAdapter):
             inputs["images"] = [image for own in images for image in own]
         return inputs
 
-    def chat(self, messages: Messages, images: Sequence[Image], max_side: int | None = None) -> Prompt:
+    def chat(self, messages: Messages, images: Sequence[Medium], max_side: int | None = None) -> Prompt:
         self.check_text(messages)
-        sources = tuple(self.fit(image, max_side)[0] for image in images)
+        sources, _ = self.fitted(images, max_side)
+        videos = [own for own in sources if isinstance(own, Video)]
+        stills = [own for own in sources if not isinstance(own, Video)]
         try:
-            inputs = self.process([messages], [sources]).to(dtype=self.model.dtype)
+            inputs = self.process([messages], [stills], **self.video_arguments(videos, {})).to(dtype=self.model.dtype)
         except ValueError as error:
             raise UnsupportedError(
-                f"The processor of {type(self.model).__name__} takes no question with {len(sources)} images: {error}"
+                f"The processor of {type(self.model).__name__} takes no question with {len(stills)} images"
+                f"{f' and {len(videos)} videos' if videos else ''}: {error}"
             ) from error
         (prompt,) = self.split(inputs["input_ids"], inputs.get("attention_mask"), inputs)
         takes_places = self.placeholders or hasattr(self.model.config, "video_token_id")
         if sources and not (prompt.images and (prompt.images[0].tokens or not takes_places)):
             raise UnsupportedError(
-                f"The processor of {type(self.model).__name__} puts no image into a question. "
-                "Prepare the inputs as its model card shows, and call mm.generate."
+                f"The processor of {type(self.model).__name__} puts no {'video' if videos else 'image'} into a "
+                "question. Prepare the inputs as its model card shows, and call mm.generate."
             )
         return replace(prompt, images=tuple(Images.showing(visual, sources) for visual in prompt.images))
 
@@ -249,8 +281,9 @@ class GenericAdapter(VisionAdapter):
     def transformed(self, visual: Visual, transform: Callable[[Image], Image]) -> Visual:
         if not isinstance(visual, Images) or not visual.sources:
             return super().transformed(visual, transform)
-        sources = [*map(transform, visual.sources)]
-        message = {"role": "user", "content": [*({"type": "image"} for _ in sources), {"type": "text", "text": "?"}]}
+        sources = [own.map(transform) if isinstance(own, Video) else transform(own) for own in visual.sources]
+        parts = [{"type": "video" if isinstance(own, Video) else "image"} for own in sources]
+        message = {"role": "user", "content": [*parts, {"type": "text", "text": "?"}]}
         (other,) = self.chat([message], sources).images
         require(other.pixels.shape == visual.pixels.shape, "The transformed image gives pixels of another shape.")
         return Images.showing(replace(visual, pixels=other.pixels), sources)
@@ -276,6 +309,9 @@ class GenericAdapter(VisionAdapter):
 
     def visuals(self, rows: Sequence[Sequence[int]], inputs: Mapping[str, Any]) -> Iterator[Visual]:
         self._refuse("Taking a prompt's images one by one")
+
+    def check_frames(self, method: str) -> None:
+        self._refuse(f"{method} takes a video's frames one by one, which")
 
     def encode(self, visual: Visual) -> Features:
         self._refuse("Encoding an image apart from its prompt")

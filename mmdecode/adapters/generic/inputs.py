@@ -12,9 +12,10 @@ from torch import Tensor
 
 from mmdecode.errors import UnsupportedError
 
-PIXELS = re.compile(r"(\w+_)?pixel_values(?!_videos)(_\w+)?|image_patches|flattened_patches")
+PIXELS = re.compile(r"(\w+_)?pixel_values(_\w+)?|image_patches|flattened_patches")
+OF_VIDEO = re.compile(r"\w*video\w*|second_per_grid_ts")
 _PER_TOKEN = re.compile(r"\w*token_type_ids|(cross|image)_attention_mask|image_embeds_position_mask|\w+_indices")
-_OTHER_MEDIA = re.compile(r"video|audio|input_features|input_values")
+_OTHER_MEDIA = re.compile(r"audio|input_features|input_values")
 
 # What processors give. `mm.decoder` must name them before it sees a model, or transformers would use them up.
 KNOWN_INPUTS = (
@@ -24,6 +25,8 @@ KNOWN_INPUTS = (
     *("image_token_pooling", "num_local_patches", "patches_grid", "target_sizes", "downsample_mode", "width", "height"),
     *("aspect_ratio_ids", "aspect_ratio_mask", "cross_attention_mask", "image_attention_mask", "fine_route"),
     *("image_embeds_position_mask", "image_patches_indices", "grounding_indices", "moe_mm_token_type_ids"),
+    *("pixel_values_videos", "video_grid_thw", "video_grids", "video_merge_sizes", "video_position_ids"),
+    *("video_compression_mask", "video_token_pooling", "target_sizes_videos", "second_per_grid_ts"),
 )
 
 
@@ -38,7 +41,7 @@ def refuse_other_media(inputs: Mapping[str, Any]) -> None:
     for name, value in inputs.items():
         if isinstance(value, Tensor) and value.numel() and _OTHER_MEDIA.search(name):
             raise UnsupportedError(
-                f"{name} is not supported: mmdecode takes text and images. Use model.generate for it."
+                f"{name} is not supported: mmdecode takes text, images and video. Use model.generate for it."
             )
 
 

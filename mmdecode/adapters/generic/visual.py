@@ -1,4 +1,4 @@
-"""All images of a prompt as one `Visual`, since only an adapter could tell where each one's pixels end."""
+"""All images and videos of a prompt as one `Visual`, since only an adapter could tell where each one's pixels end."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from mmdecode.adapters.generic.inputs import PIXELS
-from mmdecode.core.prompt import Visual
+from mmdecode.adapters.generic.inputs import OF_VIDEO, PIXELS
+from mmdecode.adapters.video import Medium
+from mmdecode.core.prompt import Frame, Visual
 from mmdecode.errors import UnsupportedError
 
 _INDEX_COLUMNS = {"flattened_patches": 2}  # each patch's row and column come before its pixels
@@ -21,7 +22,7 @@ _INDEX_COLUMNS = {"flattened_patches": 2}  # each patch's row and column come be
 class Images(Visual):
     """`extras` are the model's image inputs, and `pixels` all colour values among them, which a guide may replace."""
 
-    sources: tuple[Image, ...] = ()
+    sources: tuple[Medium, ...] = ()
 
     @classmethod
     def of(cls, inputs: Mapping[str, Any], tokens: int) -> Images | None:
@@ -30,13 +31,13 @@ class Images(Visual):
             return None
         parts = list(colours.values())
         pixels = parts[0] if len(parts) == 1 else torch.cat([own.flatten() for own in parts])
-        return cls(pixels, tokens, inputs)
+        return cls(pixels, tokens, inputs, frame=Frame(0) if any(map(OF_VIDEO.fullmatch, colours)) else None)
 
     @classmethod
-    def showing(cls, visual: Visual, sources: Sequence[Image]) -> Images:
+    def showing(cls, visual: Visual, sources: Sequence[Medium]) -> Images:
         """With the raw images that it was made of."""
-        source = sources[0] if len(sources) == 1 else None
-        return cls(visual.pixels, visual.tokens, visual.extras, source, sources=tuple(sources))
+        source = sources[0] if len(sources) == 1 and isinstance(sources[0], Image) else None
+        return cls(visual.pixels, visual.tokens, visual.extras, source, sources=tuple(sources), frame=visual.frame)
 
 
 def _colours(inputs: Mapping[str, Any]) -> dict[str, Tensor]:

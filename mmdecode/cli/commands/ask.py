@@ -9,19 +9,21 @@ from mmdecode.cli import flags
 from mmdecode.cli.answers import print_footer, print_text
 from mmdecode.cli.imports import heavy_imports
 from mmdecode.cli.loading import load_model
+from mmdecode.cli.media import default_model, has_video, open_all
 from mmdecode.cli.options import read_options
 from mmdecode.cli.pictures import check_picture_path, save_picture
-from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, DEFAULT_PROMPT
+from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_PROMPT, DEFAULT_VIDEO_PROMPT
 from mmdecode.errors import require
-from mmdecode.utils.images import open_image
 from mmdecode.utils.plain import jsonable
 from mmdecode.utils.templates import fill
 
 
 def command(
-    images: Annotated[list[str] | None, Argument(metavar="IMAGE...", help="All go into one prompt.")] = None,
+    images: Annotated[
+        list[str] | None, Argument(metavar="FILE...", help="Images or videos. All go into one prompt.")
+    ] = None,
     prompt: Annotated[str | None, Option("--prompt", "-p", metavar="TEXT", help=f"Default: {DEFAULT_PROMPT}")] = None,
-    model: flags.Model = DEFAULT_MODEL,
+    model: flags.ModelForMedia = None,
     method: flags.Method = None,
     draft: flags.Draft = None,
     max_new_tokens: flags.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
@@ -30,6 +32,8 @@ def command(
     top_p: flags.TopP = None,
     seed: flags.Seed = None,
     max_side: flags.MaxSide = None,
+    frames: flags.Frames = None,
+    fps: flags.Fps = None,
     num_beams: flags.NumBeams = None,
     repetition_penalty: flags.RepetitionPenalty = None,
     no_repeat_ngram_size: flags.NoRepeatNgramSize = None,
@@ -57,16 +61,18 @@ def command(
         bool, Option("--explain", help="Show each token's probability, and where a guide overrode the model.")
     ] = False,
     show_kept: Annotated[
-        str | None, Option(metavar="FILE.png", help="Draw the patches that survived dropping, stage by stage.")
+        str | None,
+        Option(metavar="FILE.png", help="Draw the frames and patches that survived dropping, stage by stage."),
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Caption images or answer a question about them."""
+    """Caption images or videos, or answer a question about them."""
     require(images or prompt, "Give an image, a prompt (-p), or both.")
-    opened = [open_image(image) for image in images or ()]
+    opened = open_all(images or (), frames, fps)
     require(images or show_kept is None, "--show-kept needs an image.")
     target = None if show_kept is None else check_picture_path(show_kept, images)
-    question = fill(prompt_template, DEFAULT_PROMPT if prompt is None else prompt)
+    usual = DEFAULT_VIDEO_PROMPT if has_video(opened) else DEFAULT_PROMPT
+    question = fill(prompt_template, usual if prompt is None else prompt)
     options = read_options(schema, choices, stop, logit_bias)
     require(top_logprobs is None or as_json, "--top-logprobs needs --json. To read them in a terminal, use --explain.")
 
@@ -75,7 +81,7 @@ def command(
 
     methods = specs.resolve(method)
     precisions = {"encoder_precision": encoder_precision, "decoder_precision": decoder_precision}
-    vlm = load_model(model, makes="text", device=device, dtype=dtype, fast=fast, **precisions)
+    vlm = load_model(model or default_model(opened), makes="text", device=device, dtype=dtype, fast=fast, **precisions)
     stream = vlm.stream(
         opened,
         question,
@@ -87,6 +93,8 @@ def command(
         top_p=top_p,
         seed=seed,
         max_side=max_side,
+        frames=frames,
+        fps=fps,
         num_beams=num_beams,
         repetition_penalty=repetition_penalty,
         no_repeat_ngram_size=no_repeat_ngram_size,

@@ -7,10 +7,10 @@ from typer import Argument, Option
 from mmdecode.cli import flags
 from mmdecode.cli.claims import ClaimPrinter, print_doubts
 from mmdecode.cli.imports import heavy_imports
+from mmdecode.cli.media import open_all
 from mmdecode.cli.running import run_and_report
 from mmdecode.defaults import DEFAULT_MODEL, MARK
 from mmdecode.errors import require
-from mmdecode.utils.images import open_image
 
 _OF_THE_MODEL = ("device", "dtype", "fast")
 _OF_FILES = ("images", "id_field", "image_field", "answer_field", "limit", "batch_size")
@@ -31,6 +31,8 @@ def command(
         Option("--method", "-m", metavar="SPEC", help=f"Default: {MARK}. Without mark, what is denied is taken out."),
     ] = None,
     max_side: flags.MaxSide = None,
+    frames: flags.Frames = None,
+    fps: flags.Fps = None,
     batch_size: Annotated[int | None, Option(min=1, metavar="N", help="Captions checked together.")] = None,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
@@ -41,14 +43,14 @@ def command(
     given = dict(locals())
     loading = {name: given[name] for name in _OF_THE_MODEL}
     of_files = {name: given[name] for name in _OF_FILES if given[name] is not None}
-    options: dict[str, Any] = {"methods": method or MARK, "max_side": max_side}
+    options: dict[str, Any] = {"methods": method or MARK, "max_side": max_side, "frames": frames, "fps": fps}
     if caption is None:
         require(output, "Give --output for files of captions, or --caption for an image.")
         run_and_report(inputs, str(output), as_json, audit=True, model=model, **loading, **of_files, **options)
         return
     unused = [f"--{name.replace('_', '-')}" for name in ("output", *_OF_FILES) if given[name] is not None]
     require(not unused, f"With --caption there is no file of captions. Leave out {' and '.join(unused)}.")
-    opened = [open_image(image) for image in inputs]
+    opened = open_all(inputs, frames, fps)
     with heavy_imports():
         from mmdecode.api import load, specs
 

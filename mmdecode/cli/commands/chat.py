@@ -6,14 +6,16 @@ from mmdecode.cli import flags
 from mmdecode.cli.conversation import Conversation
 from mmdecode.cli.imports import heavy_imports
 from mmdecode.cli.loading import load_model
+from mmdecode.cli.media import default_model, open_all
 from mmdecode.cli.options import read_options
-from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL
-from mmdecode.utils.images import open_image
+from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS
 
 
 def command(
-    images: Annotated[list[str] | None, Argument(metavar="IMAGE...", help="They go with the first question.")] = None,
-    model: flags.Model = DEFAULT_MODEL,
+    images: Annotated[
+        list[str] | None, Argument(metavar="FILE...", help="Images or videos for the first question.")
+    ] = None,
+    model: flags.ModelForMedia = None,
     method: flags.Method = None,
     draft: flags.Draft = None,
     max_new_tokens: flags.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
@@ -22,6 +24,8 @@ def command(
     top_p: flags.TopP = None,
     seed: flags.Seed = None,
     max_side: flags.MaxSide = None,
+    frames: flags.Frames = None,
+    fps: flags.Fps = None,
     num_beams: flags.NumBeams = None,
     repetition_penalty: flags.RepetitionPenalty = None,
     no_repeat_ngram_size: flags.NoRepeatNgramSize = None,
@@ -44,8 +48,8 @@ def command(
     decoder_precision: flags.DecoderPrecision = None,
     compile: flags.Compile = False,
 ) -> None:
-    """Talk about images in the terminal. Each image is encoded once."""
-    opened = [open_image(image) for image in images or ()]
+    """Talk about images and videos in the terminal. Each is encoded once."""
+    opened = open_all(images or (), frames, fps)
     options = read_options(schema, choices, stop, logit_bias)
 
     with heavy_imports():
@@ -53,7 +57,7 @@ def command(
 
     methods = specs.resolve(method)
     precisions = {"encoder_precision": encoder_precision, "decoder_precision": decoder_precision}
-    vlm = load_model(model, makes="text", device=device, dtype=dtype, fast=fast, **precisions)
+    vlm = load_model(model or default_model(opened), makes="text", device=device, dtype=dtype, fast=fast, **precisions)
     chat = vlm.chat(
         methods=methods,
         draft="auto" if draft is None else draft,
@@ -63,6 +67,8 @@ def command(
         top_p=top_p,
         seed=seed,
         max_side=max_side,
+        frames=frames,
+        fps=fps,
         num_beams=num_beams,
         repetition_penalty=repetition_penalty,
         no_repeat_ngram_size=no_repeat_ngram_size,

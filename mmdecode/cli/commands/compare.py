@@ -77,6 +77,8 @@ def command(
     top_p: flags.TopP = None,
     seed: flags.Seed = 0,
     max_side: flags.MaxSide = None,
+    frames: flags.Frames = None,
+    fps: flags.Fps = None,
     num_beams: flags.NumBeams = None,
     repetition_penalty: flags.RepetitionPenalty = None,
     no_repeat_ngram_size: flags.NoRepeatNgramSize = None,

@@ -16,7 +16,8 @@ _MOST_SHOWN = 20  # by --dry-run with --limit
 
 def command(
     inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="Folders of images; JSON, CSV, TSV, Excel or Parquet files.")
+        list[str],
+        Argument(metavar="INPUT...", help="Folders of images or videos; JSON, CSV, TSV, Excel or Parquet files."),
     ],
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="JSON lines, one per record.")] = None,
     dry_run: Annotated[
@@ -42,6 +43,8 @@ def command(
     top_p: flags.TopP = None,
     seed: flags.Seed = 0,
     max_side: flags.MaxSide = None,
+    frames: flags.Frames = None,
+    fps: flags.Fps = None,
     num_beams: flags.NumBeams = None,
     repetition_penalty: flags.RepetitionPenalty = None,
     no_repeat_ngram_size: flags.NoRepeatNgramSize = None,
@@ -75,7 +78,7 @@ def command(
     workers: Annotated[int | None, Option(min=1, metavar="N", help="Ray's workers. Default: one per GPU.")] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Answer a folder of images or files of questions. The same command resumes."""
+    """Answer a folder of images or videos, or files of questions. The same command resumes."""
     given = dict(locals())
     settings = {name: given[name] for name in given.keys() - {"inputs", "output", "dry_run", "method", "as_json"}}
     settings |= read_options(schema, choices, stop, logit_bias)

@@ -36,6 +36,8 @@ def command(
     top_p: flags.TopP = None,
     seed: flags.Seed = None,
     max_side: flags.MaxSide = None,
+    frames: flags.Frames = None,
+    fps: flags.Fps = None,
     num_beams: flags.NumBeams = None,
     repetition_penalty: flags.RepetitionPenalty = None,
     system: flags.System = None,
@@ -44,6 +46,7 @@ def command(
     max_queue: Annotated[int, Option(min=0, metavar="N", help="Requests that may wait.")] = ServerConfig.max_queue,
     max_body_mb: Annotated[int, Option(min=1, metavar="N", help="Largest request.")] = ServerConfig.max_body_mb,
     max_images: Annotated[int, Option(min=1, metavar="N", help="Per request.")] = ServerConfig.max_images,
+    max_frames: Annotated[int, Option(min=1, metavar="N", help="Of a request's videos.")] = ServerConfig.max_frames,
     max_pixels: Annotated[int, Option(min=1, metavar="N", help="Of a request's images.")] = ServerConfig.max_pixels,
     drain_seconds: Annotated[
         float, Option(min=0, metavar="S", help="How long running requests may take after SIGTERM.")
@@ -60,7 +63,7 @@ def command(
     from mmdecode.server.listening import Server, address, bind
 
     defaults = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "num_beams": num_beams}
-    defaults |= {"repetition_penalty": repetition_penalty}
+    defaults |= {"repetition_penalty": repetition_penalty, "frames": frames, "fps": fps}
     config = ServerConfig(
         name=name or model,
         api_key=api_key,
@@ -77,6 +80,7 @@ def command(
         max_queue=max_queue,
         max_body_mb=max_body_mb,
         max_images=max_images,
+        max_frames=max_frames,
         max_pixels=max_pixels,
         drain_seconds=drain_seconds,
     )

@@ -1,0 +1,87 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core.prompt import Visual
+from mmdecode.core.state import RequestState
+from mmdecode.dropping.budget import check_share, portion
+from mmdecode.dropping.frames import BeforeEncoder
+from mmdecode.errors import require
+
+_THRESHOLD = 0.06
+_SIDE, _CELL = 64, 8  # pixels of a thumbnail, and of one of its cells
+_HALVINGS = 20  # of the range in which a budget's threshold is looked for
+
+
+def thumbnails(adapter: VisionAdapter, frame: Visual) -> Tensor:
+    """[stills, 3, 64, 64] on the CPU, in colours from 0 to 1. Averaging takes out a sensor's noise."""
+    canvases = torch.stack([adapter.canvas(still) for still in adapter.stills(frame)]).float()
+    small = F.adaptive_avg_pool2d(canvases.cpu(), _SIDE)
+    mean, deviation = adapter.normalisation_of(frame, small)
+    return small * deviation + mean
+
+
+def distance(frame: Tensor, earlier: Tensor) -> float:
+    """The mean change in the cell that changed most. Over the whole picture, a small thing that enters would be lost.
+
+    Both frames of a pair are compared with the later one of the earlier pair.
+    """
+    return float(F.avg_pool2d((frame - earlier[-1]).abs().mean(1, keepdim=True), _CELL).max())
+
+
+def novel(frames: Sequence[Tensor], threshold: float) -> list[int]:
+    """Each frame is compared with the last that was kept, so that a slow drift adds up."""
+    kept = [0]
+    for number in range(1, len(frames)):
+        if distance(frames[number], frames[kept[-1]]) > threshold:
+            kept.append(number)
+    return kept
+
+
+def within_budget(frames: Sequence[Tensor], count: int) -> list[int]:
+    """The most frames, up to `count`, that a search for the threshold finds."""
+    low, high, best = 0.0, 1.0, [0]
+    for _ in range(_HALVINGS):
+        kept = novel(frames, middle := (low + high) / 2)
+        if len(kept) > count:
+            low = middle
+        else:
+            high, best = middle, max(kept, best, key=len)
+    return best
+
+
+@dataclass(frozen=True)
+class FrameDrop(BeforeEncoder):
+    """Leave out the frames of a video that show nothing new, before the vision encoder.
+
+    Our own method, on pixels. A frame stays if some part of it differs by more than `threshold`, 0.06 by default,
+    from the last frame that stayed; colours run from 0 to 1. `keep` instead sets the share of the frames that may
+    stay. `even` is the control: as many frames, evenly spaced. It combines with any one dropper.
+    """
+
+    threshold: float | None = None
+    keep: float | None = None
+    even: bool = False
+
+    def __post_init__(self) -> None:
+        check_share(self, "keep")
+        is_valid = self.threshold is None or (isinstance(self.threshold, Real) and 0 <= self.threshold <= 1)
+        require(is_valid, f"FrameDrop's threshold must be between 0 and 1, not {self.threshold!r}.")
+        require(None in (self.threshold, self.keep), "FrameDrop's keep and threshold each set the budget. Give one.")
+
+    def choose(self, row: RequestState, frames: Sequence[Visual]) -> Sequence[int]:
+        if self.keep == 1 or self.threshold == 0:
+            return range(len(frames))
+        adapter = VisionAdapter.of(row.engine.adapter)
+        small = [*map(partial(thumbnails, adapter), frames)]
+        if self.keep is None:
+            kept = novel(small, self.threshold or _THRESHOLD)
+        else:
+            kept = within_budget(small, portion(self.keep, len(frames)))
+        return torch.linspace(0, len(frames) - 1, len(kept)).round().long().tolist() if self.even else kept

@@ -1,0 +1,131 @@
+"""Video files, through PyAV. Only the stretches from a keyframe to a chosen frame are decoded."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
+from typing import IO, Any
+
+import av
+import numpy as np
+from PIL import Image
+
+from mmdecode.errors import VideoError
+from mmdecode.utils.progress import progress
+from mmdecode.utils.video.frames import Video
+from mmdecode.utils.video.packets import Packets
+from mmdecode.utils.video.sampling import MAX_FRAME_PIXELS, Sampling, check_duration, check_size, shown_size
+from mmdecode.utils.video.work import Work
+
+# FFmpeg also knows playlists and scripts, which name other files and URLs. It gets an open file, formats that hold
+# their own data, and no protocol with which to open anything else.
+_CONFINED = {
+    "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf",
+    "protocol_whitelist": "none",
+    "max_pixels": str(2 * MAX_FRAME_PIXELS),  # opening decodes a frame, before its size can be checked
+}
+_KNOWN = "MP4, MOV, MKV, WebM, AVI, MPEG-TS, MPEG-PS, FLV, Ogg or WMV"
+
+
+def read_container(file: IO[bytes], name: str, sampling: Sampling, work: Work, shows_progress: bool) -> Video:
+    try:
+        container = av.open(file, "r", options=_CONFINED, metadata_errors="ignore")
+    except (av.FFmpegError, OSError):
+        raise VideoError(f"{name} is truncated or damaged, or is not a video in {_KNOWN} format.") from None
+    try:
+        return _read(container, name, sampling, work, shows_progress)
+    except av.FFmpegError as error:
+        raise VideoError(f"{name} is truncated or damaged: {error.strerror}.") from None
+    finally:
+        container.close()
+
+
+def _read(container: Any, name: str, sampling: Sampling, work: Work, shows_progress: bool) -> Video:
+    stream = _pictures(container, name)
+    packets = Packets(container, stream, name)
+    duration = float((packets.end - packets.start) * stream.time_base)
+    check_duration(duration, name)
+    targets = [packets.start + math.floor(own / stream.time_base) for own in sampling.targets(duration, name)]
+
+    decoded = _decoded(stream, packets, progress(targets, "Reading frames", shows_progress), work)
+    frames: list[Image.Image] = []
+    times: list[float] = []
+    for frame, tick in _on_show(decoded, targets):
+        if frame.is_corrupt:
+            raise VideoError(f"{name} is damaged at {float((tick - packets.start) * stream.time_base):.1f} s.")
+        check_size(frame.width, frame.height, name)
+        picture = _upright(frame, stream.sample_aspect_ratio, len(targets))
+        frames.append(picture.resize(frames[0].size) if frames else picture)  # a call's recording changes its size
+        times.append(max(0.0, float((tick - packets.start) * stream.time_base)))
+    if not frames:
+        raise VideoError(f"{name} is truncated or damaged: none of its frames can be decoded.")
+    return Video.of(frames, times, max(duration, times[-1]))
+
+
+def _pictures(container: Any, name: str) -> Any:
+    """The video stream. The cover of a song is none."""
+    streams = [own for own in container.streams.video if not own.disposition & av.stream.Disposition.attached_pic]
+    if not streams:
+        raise VideoError(f"{name} has {'only sound, and ' if container.streams.audio else ''}no video in it.")
+    best = container.streams.best("video")
+    stream = best if best in streams else streams[0]
+    if stream.codec_context is None:
+        raise VideoError(f"{name} is in a codec that PyAV cannot decode. Save it as H.264.")
+    if not stream.width or not stream.height:
+        raise VideoError(f"{name} is damaged, or its frames are past the limit of {MAX_FRAME_PIXELS:,} pixels.")
+    check_size(stream.width, stream.height, name)
+    stream.codec_context.options = {"max_pixels": _CONFINED["max_pixels"]}
+    stream.thread_type = "AUTO"
+    return stream
+
+
+def _decoded(stream: Any, packets: Packets, targets: Iterable[int], work: Work) -> Iterator[Any]:
+    """Frames in their order, with the one that is on show at each target among them."""
+    decoder = stream.codec_context
+    for target in targets:
+        if packets.is_far(target):
+            yield from decoder.decode(None)  # seeking would discard the frames that it still holds
+            packets.seek(target)
+        run_up, restarts = packets.up_to(target)
+        if restarts:
+            yield from _drained(decoder)
+        work.spend(len(run_up), (stream.width, stream.height))
+        for packet in run_up:
+            yield from decoder.decode(packet)
+    yield from _drained(decoder)
+
+
+def _drained(decoder: Any) -> Iterator[Any]:
+    yield from decoder.decode(None)
+    decoder.flush_buffers()
+
+
+def _on_show(frames: Iterable[Any], targets: Sequence[int]) -> Iterator[tuple[Any, int]]:
+    """The last frame that begins at or before each target, with its tick. None comes twice."""
+    waiting = list(reversed(targets))
+    shown: tuple[Any, int] | None = None
+    for frame in frames:
+        tick = frame.dts if frame.pts is None else frame.pts
+        if tick is None or (shown is not None and tick <= shown[1]):
+            continue
+        if shown is not None and waiting and waiting[-1] < tick:
+            yield shown
+            waiting = [target for target in waiting if target >= tick]
+        shown = frame, tick
+    if shown is not None and waiting:
+        yield shown
+
+
+def _upright(frame: Any, pixel_aspect: Fraction | None, count: int) -> Image.Image:
+    """As a player shows it: with square pixels, and turned and mirrored as the file says."""
+    width, height = shown_size(frame.width * float(pixel_aspect or 1), frame.height, count)
+    resampling = {} if (width, height) == (frame.width, frame.height) else {"interpolation": "BICUBIC"}
+    pixels = frame.to_ndarray(width=width, height=height, format="rgb24", **resampling)
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        # It takes the point (x, y) to (a x + c y, b x + d y).
+        (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
+        if abs(b) > abs(a):
+            pixels, a, d = pixels.swapaxes(0, 1), c, b
+        pixels = pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+    return Image.fromarray(np.ascontiguousarray(pixels))
