@@ -88,21 +88,37 @@ def report(lines: Sequence[Line]) -> None:
         low, high = np.percentile(resampled, (2.5, 97.5))
         return f"{overall:{form}} ({low:{form}} to {high:{form}})"
 
+    def ranked(name: str, kind: str) -> np.ndarray:
+        """For each clip, how often a thing of this kind is thought likelier to appear than an absent one."""
+        yes = [
+            {
+                key: [own["probabilities"]["Yes"] for own in sets[name][clip] if own["kind"] == key]
+                for key in (kind, "absent")
+            }
+            for clip in clips
+        ]
+        return 100 * np.array([np.greater.outer(own[kind], own["absent"]).mean() for own in yes])
+
     base = right(BASELINE)
     print(f"{sum(len(sets[BASELINE][clip]) for clip in clips)} questions about {len(clips)} clips\n")
-    print("| Set | Frames | Tokens | Accuracy | Kept, % | " + " | ".join(map(str.title, KINDS)) + " |")
+    print(
+        "| Set | Frames | Tokens | Accuracy | Kept, % | "
+        + " | ".join(map(str.title, KINDS))
+        + " | AUROC, present | AUROC, brief |"
+    )
     for name in sets:
         own = right(name)
         cells = [f"{mean(name, lambda line, key=key: line[key]).mean():.1f}" for key in ("frames", "tokens")]
         cells.append(spread(own.mean(), own[draws].mean(1)))
         cells.append(spread(100 * own.mean() / base.mean(), 100 * own[draws].mean(1) / base[draws].mean(1)))
         cells += [f"{right(name, [kind]).mean():.1f}" for kind in KINDS]
+        cells += [f"{ranked(name, kind).mean():.1f}" for kind in ("present", "brief")]
         print(f"| `{name}` | {' | '.join(cells)} |")
+    measures = {"accuracy": right, "AUROC on the brief scene": partial(ranked, kind="brief")}
     for name, control in CONTROLS.items():
-        for title, kinds in {"all questions": KINDS, "the brief scene": ["brief"]}.items():
-            if name in sets and control in sets:
-                gain = right(name, kinds) - right(control, kinds)
-                print(f"{name} over its control, on {title}: {spread(gain.mean(), gain[draws].mean(1), '+.1f')} points")
+        for title, measure in measures.items() if name in sets and control in sets else ():
+            gain = measure(name) - measure(control)
+            print(f"{name} over its control, in {title}: {spread(gain.mean(), gain[draws].mean(1), '+.1f')} points")
 
 
 def main() -> None:

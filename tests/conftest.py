@@ -16,6 +16,7 @@ REPOSITORY = Path(__file__).parents[1]
 # These files start first, so that the workers finish together.
 SLOW = {"matrix", "processes", "real_model", "opera", "guides", "stress", "training", "devices", "budget"}
 SLOW |= {"engine", "state_machine", "guards", "released_tokens", "sweep", "adapterless", "ray_serve", "lifetime"}
+SLOW |= {"promises", "real_video"}
 
 
 def unavailable(reason):
@@ -45,6 +46,11 @@ def smolvlm():
         return mm.load(device="cpu")
     except mm.MMDecodeError as error:
         unavailable(f"the model could not be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def clips(shared):
+    return shared / "data/videos"
 
 
 @pytest.fixture(scope="session")

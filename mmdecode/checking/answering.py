@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mmdecode.api import VLM, generate, specs
 from mmdecode.api.drafting import takes_drafter
+from mmdecode.api.media import MediaReader
 from mmdecode.api.messages import conversation
 from mmdecode.checking.measure import Contender, Stopwatch
 from mmdecode.checking.report import Mismatch, expect
@@ -22,17 +23,18 @@ from mmdecode.core.method import Drafter, Guide, Method
 from mmdecode.errors import UnsupportedError
 from mmdecode.hallucination import AGLA, CNTP, MVP, CLIPGuided
 from mmdecode.speculative import NGram
+from mmdecode.utils.video import Video
 
 _PROMPT = "Describe this image in detail."
 _SIDE_ANSWER = 8  # tokens of a description that a method asks for first
 
 
 def every_method() -> dict[str, Method]:
-    """The built-in methods for text that need no second model, with settings that keep a check short."""
+    """The built-in methods for images that need no second model, with settings that keep a check short."""
     methods = {}
     for name, kind in specs.builtin().items():
         defaults = {item.name: item.default for item in specs.settings(kind)}
-        if "text" in kind.runs_on and MISSING not in defaults.values():
+        if "text" in kind.runs_on and not kind.for_video and MISSING not in defaults.values():
             methods[name] = specs.parse(f"{name}:length={_SIDE_ANSWER}" if "length" in defaults else name)
     return {
         **methods,
@@ -41,6 +43,10 @@ def every_method() -> dict[str, Method]:
         "cntp": CNTP(trials=3),
         "mvp": MVP(tuple(ascii_uppercase), length=2, paths=2, path_length=1),
     }
+
+
+def video_methods() -> dict[str, Method]:
+    return {name: kind() for name, kind in specs.builtin().items() if kind.for_video}
 
 
 def _search_for(methods: Sequence[Method]) -> dict[str, Any]:
@@ -65,6 +71,24 @@ class Answering:
     @cached_property
     def single(self) -> Any:
         return self.inputs(([self.image], _PROMPT))
+
+    @cached_property
+    def video(self) -> Any:
+        """Two scenes of two frames each."""
+        adapter, flipped = self.adapter, self.image.transpose(Transpose.FLIP_TOP_BOTTOM)
+        clip = Video([self.image, self.image, flipped, flipped], fps=1)
+        messages, media = conversation(clip, None, None, MediaReader.of(adapter))
+        (fitted,), options = adapter.fitted(media, self.max_side)
+        assert isinstance(fitted, Video)
+        batch = adapter.process([messages], [[]], **options, **adapter.video_arguments([fitted], options))
+        return batch.to(adapter.device, dtype=self.vlm.model.dtype)
+
+    def about(self, methods: Sequence[Method]) -> Any:
+        """Inputs on which these methods act."""
+        for_video = [method for method in methods if method.for_video]
+        for method in for_video:
+            method.check(self.adapter)
+        return self.video if for_video else self.single
 
     @cached_property
     def questions(self) -> list[tuple[Sequence[Image], str]]:
@@ -120,6 +144,9 @@ class Answering:
     def alone(self) -> str:
         return self._compared(self._stock(self.single), self.ours(self.single, output_scores=True))
 
+    def of_a_video(self) -> str:
+        return self._compared(self._stock(self.video), self.ours(self.video, output_scores=True))
+
     def in_a_batch(self) -> str:
         """Padding changes some models' own results. A request must then give what stock gives for it alone."""
         try:
@@ -137,10 +164,11 @@ class Answering:
 
     def drafting(self, methods: Sequence[Method], drafters: Sequence[Method] = ()) -> str:
         """By default with a table that has seen this very answer, so that long drafts are accepted."""
-        plain = self.ours(self.single, methods, output_scores=True, output_logits=True)
+        inputs = self.about(methods)
+        plain = self.ours(inputs, methods, output_scores=True, output_logits=True)
         if not drafters:
-            self.ours(self.single, [*methods, *(drafters := [NGram(nodes=8)])])
-        drafted = self.ours(self.single, [*methods, *drafters], output_logits=True)
+            self.ours(inputs, [*methods, *(drafters := [NGram(nodes=8)])])
+        drafted = self.ours(inputs, [*methods, *drafters], output_logits=True)
         agreement = self._agreement(plain, drafted, plain.scores, slack=1 + 3 * len(methods))
         same = int((plain.sequences == drafted.sequences)[0, -len(plain.logits) :].cumprod(0).sum())
         for at, (first, second) in enumerate(zip(plain.logits[:same], drafted.logits, strict=False)):
@@ -164,7 +192,7 @@ class Answering:
         drafters = [method for method in methods if isinstance(method, Drafter) and not isinstance(method, Guide)]
         has_guard = any(isinstance(method, Guard) for method in methods)  # so there are no scores to judge a tie by
         if has_guard or (not drafters and not takes_drafter(methods)):
-            return f"{self.ours(self.single, methods).stats[0].new_tokens} tokens"
+            return f"{self.ours(self.about(methods), methods).stats[0].new_tokens} tokens"
         return self.drafting([method for method in methods if method not in drafters], drafters)
 
     @torch.no_grad()

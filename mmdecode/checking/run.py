@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from tqdm import tqdm
 
 from mmdecode.api import VLM, Painter, load, specs
-from mmdecode.checking.answering import Answering, every_method
+from mmdecode.checking.answering import Answering, every_method, video_methods
 from mmdecode.checking.device import arithmetic
 from mmdecode.checking.drawing import Drawing
 from mmdecode.checking.measure import Contender, race
@@ -94,12 +94,16 @@ def _answering(report: Report, own: Answering, chosen: list[Method], all_methods
         ("The same under VCD", partial(own.drafting, [VCD()]), True),
         ("Pixels and boxes", own.picture, not has_adapter),
     ]
+    if own.adapter.takes_video:
+        steps.append(("A video equals stock generate", own.of_a_video, not has_adapter))
     if chosen:
         name = "+".join(method.name for method in chosen)
-        contenders[name] = lambda: chosen
+        if not any(method.for_video for method in chosen):  # the times are those of an image
+            contenders[name] = lambda: chosen
         steps.append((name, partial(own.together, chosen), False))
     if all_methods:
-        steps += [(name, partial(own.together, [method]), True) for name, method in every_method().items()]
+        methods = every_method() | (video_methods() if own.adapter.takes_video else {})
+        steps += [(name, partial(own.together, [method]), True) for name, method in methods.items()]
     timed = {name: own.contender(methods) for name, methods in contenders.items()}
     # First, so that stock's memory is read before any weight is packed.
     return [("Timing", partial(_time, report, timed, own.adapter.device, 3), False)] * speed + steps

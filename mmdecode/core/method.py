@@ -49,6 +49,7 @@ class Method(MethodBase):
     rereads: ClassVar[bool] = False  # whether it uses an image again unchanged, so that its work is worth keeping
     prepares_first: ClassVar[bool] = False  # whether its `prepare` comes before the others', wherever it is listed
     takes_video: ClassVar[bool] = True  # False refuses a prompt that has one
+    for_video: ClassVar[bool] = False  # whether it acts only on videos
     drops_frames: ClassVar[bool] = False  # whether its `prepare` does, so that a video may be too long before that
 
     @property

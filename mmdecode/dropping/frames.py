@@ -26,6 +26,8 @@ def check_counts(method: Method, *names: str) -> None:
 class ForVideo(Method):
     """It leaves images alone, so that one run or one server can take both."""
 
+    for_video = True
+
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)
         VisionAdapter.of(adapter).check_frames(self.name)

@@ -23,6 +23,7 @@ class TCD(Guide):
     """
 
     rereads = True
+    for_video = True
 
     alpha: float = 0.5
     beta: float = 0.5

@@ -40,7 +40,7 @@ def qwen2_5_vl():
     sizes = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64}
     vision = {**sizes, "window_size": 16, "fullatt_block_indexes": [2]}
     rope = {"mrope_section": [2, 3, 3]}
-    return tiny.qwen("Qwen2_5_VL", tf.Qwen2VLVideoProcessor(), vision, rope, num_hidden_layers=DEPTH)
+    return tiny.qwen("Qwen2_5_VL", tf.Qwen2VLVideoProcessor, vision, rope, num_hidden_layers=DEPTH)
 
 
 @cache

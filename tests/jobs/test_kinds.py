@@ -422,7 +422,6 @@ def test_images_keep_their_places_under_a_template_that_puts_them_first():
         ({"image": "red.png", "conversations": "Hello"}, "not a list of messages"),
         ({"custom_id": 1, "url": "/v1/embeddings", "body": {"input": "x"}}, "not to '/v1/embeddings'"),
         (request([user("Q")], max_tokens="many"), "max_tokens must be a number"),
-        ({"video": "a.mp4", "conversations": [human("Q")]}, "is about a video"),
         ({"image": "https://example.invalid/a.png"}, "URLs are not fetched"),
     ],
 )

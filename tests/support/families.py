@@ -13,7 +13,7 @@ QWEN3_VISION = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 6
 def qwen3_vl_moe():
     rope = {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
     vision = {**QWEN3_VISION, "deepstack_visual_indexes": [0, 1]}
-    return tiny.qwen("Qwen3VLMoe", tf.Qwen3VLVideoProcessor(), vision, rope, "Qwen3VL", head_dim=16, **SPARSE)
+    return tiny.qwen("Qwen3VLMoe", tf.Qwen3VLVideoProcessor, vision, rope, "Qwen3VL", head_dim=16, **SPARSE)
 
 
 def _hybrid(name, **text):
@@ -21,7 +21,7 @@ def _hybrid(name, **text):
     rope = {"mrope_section": [2, 1, 1], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
     heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     sizes = {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
-    return tiny.qwen(name, tf.Qwen3VLVideoProcessor(), QWEN3_VISION, rope, "Qwen3VL", **heads, **sizes, **text)
+    return tiny.qwen(name, tf.Qwen3VLVideoProcessor, QWEN3_VISION, rope, "Qwen3VL", **heads, **sizes, **text)
 
 
 @tiny.relative
@@ -158,8 +158,10 @@ def _glm(config_of, model_of, processor_of, images_of=None, **text):
     tokens = tiny.tokenizer(*marks, "<|image|>", "<|video|>")
     sizes = {"size": {"shortest_edge": 512, "longest_edge": 2560}, "patch_size": 4}
     images = getattr(tf, f"{images_of or processor_of}ImageProcessor")(**sizes)
-    videos = getattr(tf, f"{images_of or processor_of}VideoProcessor")()
-    chat = tiny.template("<|begin_of_image|><|image|><|end_of_image|>")
+    videos = getattr(tf, f"{images_of or processor_of}VideoProcessor")(
+        size={"shortest_edge": 512, "longest_edge": 10240}, patch_size=4
+    )
+    chat = tiny.template(*(f"<|begin_of_{kind}|><|{kind}|><|end_of_{kind}|>" for kind in ("image", "video")))
     processor = getattr(tf, f"{processor_of}Processor")(images, tokens, videos, chat_template=chat)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
     widths = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64}

@@ -50,10 +50,14 @@ def tokenizer(*specials, **named):
     )
 
 
-def template(image):
+def template(image, video=""):
     return (
         "<s>{% for m in messages %}{{ m['role'][0] }}:{% for p in m['content'] %}"
-        "{% if p['type'] == 'image' %}" + image + "{% else %}{{ p['text'] }}{% endif %}"
+        "{% if p['type'] == 'image' %}"
+        + image
+        + "{% elif p['type'] == 'video' %}"
+        + video
+        + "{% else %}{{ p['text'] }}{% endif %}"
         "{% endfor %}.{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
     )
 
@@ -104,8 +108,9 @@ def llava(**text):
 def _tiling(name):
     markers = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
     tokens = tokenizer("<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>", *markers)
-    images = getattr(tf, f"{name}ImageProcessor")(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
-    video = [tf.SmolVLMVideoProcessor()] if name == "SmolVLM" else []
+    sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+    images = getattr(tf, f"{name}ImageProcessor")(**sizes)
+    video = [tf.SmolVLMVideoProcessor(**sizes)] if name == "SmolVLM" else []
     processor = getattr(tf, f"{name}Processor")(images, tokens, *video, 4, template("<image>"))
     config = getattr(tf, f"{name}Config")(
         vision_config=vision_config(),
@@ -130,7 +135,8 @@ def smolvlm():
 def qwen(name, videos, vision, rope, processor_of=None, **text):
     tokens = tokenizer("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
     images = tf.Qwen2VLImageProcessor(size={"shortest_edge": 256, "longest_edge": 1280}, patch_size=4)
-    chat = template("<|vision_start|><|image_pad|><|vision_end|>")
+    videos = videos(size={"shortest_edge": 256, "longest_edge": 10240}, patch_size=4)
+    chat = template(*(f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")))
     processor = getattr(tf, f"{processor_of or name}Processor")(images, tokens, videos, chat_template=chat)
     rope = {"rope_type": "default", "rope_theta": 100.0, **rope}
     config = getattr(tf, f"{name}Config")(
@@ -148,13 +154,13 @@ def qwen(name, videos, vision, rope, processor_of=None, **text):
 def qwen2_5_vl():
     sizes = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64}
     vision = {**sizes, "window_size": 16, "fullatt_block_indexes": [2]}
-    return qwen("Qwen2_5_VL", tf.Qwen2VLVideoProcessor(), vision, {"mrope_section": [2, 3, 3]})
+    return qwen("Qwen2_5_VL", tf.Qwen2VLVideoProcessor, vision, {"mrope_section": [2, 3, 3]})
 
 
 @builder
 def qwen2_vl():
     vision = {"embed_dim": 32, "hidden_size": 64}
-    return qwen("Qwen2VL", tf.Qwen2VLVideoProcessor(), vision, {"mrope_section": [2, 3, 3]})
+    return qwen("Qwen2VL", tf.Qwen2VLVideoProcessor, vision, {"mrope_section": [2, 3, 3]})
 
 
 @builder
@@ -162,7 +168,7 @@ def qwen3_vl():
     sizes = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64, "num_position_embeddings": 36}
     rope = {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
     vision = {**sizes, "deepstack_visual_indexes": [0, 1]}
-    return qwen("Qwen3VL", tf.Qwen3VLVideoProcessor(), vision, rope, head_dim=16)
+    return qwen("Qwen3VL", tf.Qwen3VLVideoProcessor, vision, rope, head_dim=16)
 
 
 PINPOINTS = [[32, 64], [64, 32], [64, 64], [32, 96]]
@@ -187,8 +193,8 @@ def llava_next():
 def llava_onevision():
     tokens, most = tokenizer(image_token="<image>", video_token="<video>"), {"vision_aspect_ratio": "anyres_max_2"}
     images = tf.LlavaOnevisionImageProcessor(size={"height": 32, "width": 32}, image_grid_pinpoints=PINPOINTS)
-    videos = tf.LlavaOnevisionVideoProcessor()
-    processor = tf.LlavaOnevisionProcessor(images, tokens, videos, 16, "full", template("<image>"), **most)
+    videos, chat = tf.LlavaOnevisionVideoProcessor(size={"height": 32, "width": 32}), template("<image>", "<video>")
+    processor = tf.LlavaOnevisionProcessor(images, tokens, videos, 16, "full", chat, **most)
     config = tf.LlavaOnevisionConfig(
         vision_config=vision_config(model_type="siglip_vision_model", vision_use_head=False),
         text_config=text_config(tokens, model_type="qwen2"),
@@ -205,7 +211,8 @@ def internvl():
     named = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
     tokens = tokenizer(**named, video_token="<video>")
     images = tf.GotOcr2ImageProcessor(size={"height": 32, "width": 32}, max_patches=4)
-    processor = tf.InternVLProcessor(images, tokens, tf.InternVLVideoProcessor(), 4, template("<IMG_CONTEXT>"))
+    videos = tf.InternVLVideoProcessor(size={"height": 32, "width": 32})
+    processor = tf.InternVLProcessor(images, tokens, videos, 4, template("<IMG_CONTEXT>", "<video>"))
     config = tf.InternVLConfig(
         vision_config=vision_config(),
         text_config=text_config(tokens, model_type="qwen3", head_dim=16),

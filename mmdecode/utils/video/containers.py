@@ -20,17 +20,14 @@ from mmdecode.utils.video.work import Work
 
 # FFmpeg also knows playlists and scripts, which name other files and URLs. It gets an open file, formats that hold
 # their own data, and no protocol with which to open anything else.
-_CONFINED = {
-    "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf",
-    "protocol_whitelist": "none",
-    "max_pixels": str(2 * MAX_FRAME_PIXELS),  # opening decodes a frame, before its size can be checked
-}
+_CONFINED = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf", "protocol_whitelist": "none"}
 _KNOWN = "MP4, MOV, MKV, WebM, AVI, MPEG-TS, MPEG-PS, FLV, Ogg or WMV"
 
 
 def read_container(file: IO[bytes], name: str, sampling: Sampling, work: Work, shows_progress: bool) -> Video:
     try:
-        container = av.open(file, "r", options=_CONFINED, metadata_errors="ignore")
+        # Not `options`, with which PyAV crashes on a format that announces no streams in its header.
+        container = av.open(file, "r", container_options=_CONFINED, metadata_errors="ignore")
     except (av.FFmpegError, OSError):
         raise VideoError(f"{name} is truncated or damaged, or is not a video in {_KNOWN} format.") from None
     try:
@@ -73,9 +70,9 @@ def _pictures(container: Any, name: str) -> Any:
     if stream.codec_context is None:
         raise VideoError(f"{name} is in a codec that PyAV cannot decode. Save it as H.264.")
     if not stream.width or not stream.height:
-        raise VideoError(f"{name} is damaged, or its frames are past the limit of {MAX_FRAME_PIXELS:,} pixels.")
+        raise VideoError(f"{name} is truncated or damaged: it does not say how large its frames are.")
     check_size(stream.width, stream.height, name)
-    stream.codec_context.options = {"max_pixels": _CONFINED["max_pixels"]}
+    stream.codec_context.options = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}  # frames may grow later on
     stream.thread_type = "AUTO"
     return stream
 
