@@ -16,10 +16,12 @@ from mmdecode.defaults import DEFAULT_MODEL, DEFAULT_VIDEO_MODEL
 from mmdecode.errors import UnsupportedError
 from mmdecode.utils import progress
 from mmdecode.utils.video import sampling
+from tests.conftest import REPOSITORY
 from tests.support import tiny
 from tests.support.serving import CHAT, serving
 from tests.support.shown import command
 from tests.support.videos import FAMILIES, film, scenes
+from tests.test_docs import blocks
 
 SHORT = {"max_new_tokens": 4}
 QUIET = {**SHORT, "progress": False}
@@ -278,3 +280,11 @@ def test_the_server(vlm, clip):
         for message, response in refused.items():
             assert response.status_code == 400 and message in response.json()["error"]["message"]
         assert post(url(clip)).status_code == 200
+
+
+def test_the_manual(monkeypatch):
+    monkeypatch.setattr(mm, "load", lambda name: tiny.vlm("smolvlm"))
+    names = {}
+    for block in blocks(REPOSITORY / "docs/video.md", "python"):
+        exec(block, names)
+    assert names["answer"].stats.counts == {"frames_dropped": 5, "frames": 3}
