@@ -18,5 +18,5 @@ ACCELERATOR_FRAME_BUDGET = 64  # on any other device
 MAX_FRAMES = 768  # of one video
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"),
-    *(".mts", ".m2ts", ".flv", ".ogv", ".wmv", ".3gp", ".h264"),
+    *(".ts", ".mts", ".m2ts", ".flv", ".ogv", ".wmv", ".3gp", ".h264"),
 )

@@ -13,7 +13,7 @@ from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.answer import Answer, Stream
 from mmdecode.api.call import Call
 from mmdecode.api.inputs import InputProcessor
-from mmdecode.api.messages import Images, conversation
+from mmdecode.api.messages import DESCRIBE, Images, conversation
 from mmdecode.api.splicing import PromptSplicer
 from mmdecode.core.noise import Seed, row_seeds
 from mmdecode.core.outputs import RequestOutput
@@ -43,16 +43,14 @@ class Chat:
         assert self._call.engine.memory is not None
         self._splicer = PromptSplicer(adapter, self._call.engine.memory)
 
-    def ask(self, image: Images = None, prompt: str | None = None, *, seed: Seed = None, **options: Any) -> Answer:
+    def ask(self, image: Images = None, prompt: str = DESCRIBE, *, seed: Seed = None, **options: Any) -> Answer:
         """The next turn, with new images or videos, or none. Options given here hold for this turn alone."""
         return self.stream(image, prompt, seed=seed, **options).result()
 
-    def stream(self, image: Images = None, prompt: str | None = None, *, seed: Seed = None, **options: Any) -> Stream:
+    def stream(self, image: Images = None, prompt: str = DESCRIBE, *, seed: Seed = None, **options: Any) -> Stream:
         """`ask`, in pieces of text. A turn that fails or is not read to its end is left out of the conversation."""
         created = time.perf_counter()
-        require(
-            isinstance(prompt, str | None), "A turn's prompt is a string. To change the history, edit `chat.messages`."
-        )
+        require(isinstance(prompt, str), "A turn's prompt is a string. To change the history, edit `chat.messages`.")
         inputs = self._inputs(options)
         question = self._question(image, prompt, inputs)
         messages, images = conversation(None, [*self.messages, question], inputs.system, inputs.reader)
@@ -76,7 +74,7 @@ class Chat:
             require(name not in options, f"{name} holds for a whole conversation. Give it to vlm.chat.")
         return self._call.varied(options)
 
-    def _question(self, image: Images, prompt: str | None, inputs: InputProcessor) -> dict[str, Any]:
+    def _question(self, image: Images, prompt: str, inputs: InputProcessor) -> dict[str, Any]:
         """The images are copied, so that the caller may go on to change or close their own."""
         (message,), images = conversation(image, prompt, None, inputs.reader)
         for part, opened in zip(message["content"], images, strict=False):

@@ -44,7 +44,7 @@ def check_max_side(max_side: object) -> None:
 def chat_prompt(
     adapter: VisionAdapter,
     images: Images,
-    question: Question | None,
+    question: Question,
     system: str | None,
     max_side: int | None,
     reader: MediaReader,
@@ -103,7 +103,7 @@ class InputProcessor:
         self.pattern = self._build(Prompt((0,)))  # a request with all but its prompt and seed
         check_methods(self.methods, adapter)
 
-    def prompt(self, images: Images, question: Question | None) -> Prompt:
+    def prompt(self, images: Images, question: Question) -> Prompt:
         prompt = chat_prompt(self.adapter, images, question, self.system, self.max_side, self.reader)
         check_length(self.adapter, prompt, self.methods)
         return prompt
@@ -121,7 +121,7 @@ class InputProcessor:
             return replace(request, annotate=TokenRecorder(request))
         return request
 
-    def ask(self, images: Images, question: Question | None, seed: int, **fields: Any) -> Request:
+    def ask(self, images: Images, question: Question, seed: int, **fields: Any) -> Request:
         """A request whose clock includes reading and preparing its images."""
         created = time.perf_counter()
         return self.request(self.prompt(images, question), seed, created=created, **fields)

@@ -19,15 +19,22 @@ _MEDIA = ("image", "video")
 _ONLY_IMAGES = MediaReader()
 
 
+class _Unasked(str):
+    """A default that can be told from the same words in a caller's question."""
+
+
+DESCRIBE: str = _Unasked(DEFAULT_PROMPT)
+
+
 def conversation(
-    images: Images, prompt: Question | None, system: str | None, reader: MediaReader = _ONLY_IMAGES
+    images: Images, prompt: Question, system: str | None, reader: MediaReader = _ONLY_IMAGES
 ) -> tuple[list[dict[str, Any]], list[Medium]]:
     """The messages, with bare image and video parts, and the opened images and videos in order.
 
     `images` fill the parts that name none. If there are no such parts, they lead the first user message.
     """
     loose: list[Any] = [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
-    if prompt is None:
+    if prompt is DESCRIBE:
         prompt = DEFAULT_VIDEO_PROMPT if any(map(reader.is_video, loose)) else DEFAULT_PROMPT
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     require(isinstance(turns, Sequence) and turns, _FORM)

@@ -17,7 +17,7 @@ from mmdecode.api.chat import Chat
 from mmdecode.api.fast import choose
 from mmdecode.api.inputs import InputProcessor, chat_prompt, check_max_side
 from mmdecode.api.media import MediaReader
-from mmdecode.api.messages import Images, Question
+from mmdecode.api.messages import DESCRIBE, Images, Question
 from mmdecode.api.specs import Methods
 from mmdecode.core.approximation import EXACT, Approximation, FastOptions
 from mmdecode.core.noise import Seed, row_seeds
@@ -86,7 +86,7 @@ class VLM:
         """What `fast` and the precisions have come to on this model and device. Print it to see."""
         return self.adapter.approximation
 
-    def ask(self, image: Images = None, prompt: Question | None = None, *, seed: Seed = None, **options: Any) -> Answer:
+    def ask(self, image: Images = None, prompt: Question = DESCRIBE, *, seed: Seed = None, **options: Any) -> Answer:
         """Answer one question, or continue a conversation, about images, videos or neither.
 
         Without a `prompt`, the model is asked to describe the image or the video.
@@ -95,9 +95,7 @@ class VLM:
         (output,) = call.run([call.ask(image, prompt, row_seeds(seed, 1)[0])])
         return call.answer(output)
 
-    def stream(
-        self, image: Images = None, prompt: Question | None = None, *, seed: Seed = None, **options: Any
-    ) -> Stream:
+    def stream(self, image: Images = None, prompt: Question = DESCRIBE, *, seed: Seed = None, **options: Any) -> Stream:
         """`ask`, in pieces of text. Nothing runs in the background: each piece is decoded when it is asked for."""
         call = Call(self.adapter, False, replace(ONE_CALL, detokenize=True), **options)
         return Stream(call.engine.steps([call.ask(image, prompt, row_seeds(seed, 1)[0])]), call.answer)
@@ -105,7 +103,7 @@ class VLM:
     def audit(self, image: Images, caption: str, *, methods: Methods = MARK, **options: Any) -> Answer:
         """Check a caption that was written elsewhere. With `methods="verify"`, what is denied is also taken out."""
         call = Call(self.adapter, False, methods=methods, **options)
-        prompt = call.prompt(image, None)
+        prompt = call.prompt(image, DESCRIBE)
         require(prompt.images, "An audit needs the image that the caption is about.")
         (output,) = call.run([call.audit(prompt, caption)])
         return call.answer(output)
@@ -123,7 +121,7 @@ class VLM:
     def prompt(
         self,
         image: Images = None,
-        prompt: Question | None = None,
+        prompt: Question = DESCRIBE,
         *,
         max_side: int | None = None,
         frames: int | None = None,
@@ -138,7 +136,7 @@ class VLM:
     def request(
         self,
         image: Images = None,
-        prompt: Question | None = None,
+        prompt: Question = DESCRIBE,
         *,
         methods: Methods = None,
         seed: Seed = None,
@@ -184,11 +182,11 @@ def _prompt_at(index: int, entry: Prepared[Any, Prompt]) -> Prompt:
         raise type(error)(f"The item at index {index}: {error}") from None
 
 
-def _pairs(images: Any, prompts: str | Sequence[Question] | None) -> list[tuple[Images, Question | None]]:
+def _pairs(images: Any, prompts: str | Sequence[Question] | None) -> list[tuple[Images, Question]]:
     many = isinstance(images, list | tuple | Iterator) and not hasattr(images, "read")  # a file iterates over lines
     listed = list(images) if many else [images]
     if prompts is None:
-        return [item if isinstance(item, tuple) and len(item) == 2 else (item, None) for item in listed]
+        return [item if isinstance(item, tuple) and len(item) == 2 else (item, DESCRIBE) for item in listed]
     questions = [prompts] * len(listed) if isinstance(prompts, str) else list(prompts)
     listed = listed if many else listed * len(questions)
     require(

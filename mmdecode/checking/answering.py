@@ -15,7 +15,7 @@ from torch import Tensor
 from mmdecode.api import VLM, generate, specs
 from mmdecode.api.drafting import takes_drafter
 from mmdecode.api.media import MediaReader
-from mmdecode.api.messages import conversation
+from mmdecode.api.messages import DESCRIBE, conversation
 from mmdecode.checking.measure import Contender, Stopwatch
 from mmdecode.checking.report import Mismatch, expect
 from mmdecode.core.guard import Guard
@@ -77,7 +77,7 @@ class Answering:
         """Two scenes of two frames each."""
         adapter, flipped = self.adapter, self.image.transpose(Transpose.FLIP_TOP_BOTTOM)
         clip = Video([self.image, self.image, flipped, flipped], fps=1)
-        messages, media = conversation(clip, None, None, MediaReader.of(adapter))
+        messages, media = conversation(clip, DESCRIBE, None, MediaReader.of(adapter))
         (fitted,), options = adapter.fitted(media, self.max_side)
         assert isinstance(fitted, Video)
         batch = adapter.process([messages], [[]], **options, **adapter.video_arguments([fitted], options))

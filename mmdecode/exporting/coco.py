@@ -7,7 +7,7 @@ from mmdecode.errors import require
 from mmdecode.exporting.saved_run import Line, SavedRun, caption, where
 from mmdecode.records import Record
 from mmdecode.records.fields import is_blank
-from mmdecode.scoring.entries import photo_key
+from mmdecode.scoring.entries import photo_key, shown_by
 
 
 def write_results(saved: SavedRun, path: Path, partial: bool) -> int:
@@ -29,7 +29,7 @@ def _image_id(saved: SavedRun, line: Line) -> int | str:
     given = line.get("image_id")
     if is_blank(given):
         fields, record = saved.settings.fields, Record(line, str(line["source"]), line.get("line") or 0)
-        image = fields.get(record, "image")
+        image = shown_by(record, fields)
         key = photo_key(image)
         given = key if key and key.isdecimal() else image if isinstance(image, str) else fields.get(record, "id")
     require(not is_blank(given), f"{where(line)} has no image_id, and no image name or id to take for one.")

@@ -97,6 +97,17 @@ def is_image_file(path: Path) -> bool:
     return is_readable(path)
 
 
+def _is_video_file(path: Path) -> bool:
+    """By its name. TypeScript has the suffix of MPEG-TS."""
+    if path.suffix.lower() != ".ts":
+        return is_video_name(path.name)
+    from mmdecode.utils.video import VideoFile
+
+    with suppress(MMDecodeError):
+        return VideoFile(path).is_container
+    return False
+
+
 @dataclass
 class _Survey:
     """What a folder holds besides images."""
@@ -111,12 +122,13 @@ class _Survey:
 
     @classmethod
     def of(cls, folder: Path, note: Note) -> "_Survey":
-        survey = cls()
+        survey, stems = cls(), set()
         for path in walk(folder, note):
-            if is_video_name(path.name):
+            if _is_video_file(path):
                 survey.videos.append(path)
             elif is_image_file(path):
                 survey.has_images = True
+                stems.add(path.with_suffix(""))
             elif mme.is_mme(path):
                 survey.mme.append(path)
             elif path.name in METADATA:
@@ -126,6 +138,10 @@ class _Survey:
                 # `datasets` keeps the results of `map` and `filter` beside the data.
                 if path.suffix.lower() in _SHARDS and not path.name.startswith("cache-"):
                     survey.shards.append(path)
+        # A phone saves the seconds around a photo beside it, under the same name.
+        if live := [path for path in survey.videos if path.with_suffix("") in stems]:
+            note(f"Left out {counted(len(live), 'video')} of live photos, such as {live[0]}. Name one to include it.")
+            survey.videos = [path for path in survey.videos if path.with_suffix("") not in stems]
         return survey
 
     def leave_out(self, path: Path) -> None:

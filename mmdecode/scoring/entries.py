@@ -113,10 +113,14 @@ def as_answer(record: Record, fields: Fields) -> Entry | None:
     return replace(_entry(record, fields, fields.get(record, "label")), answer=without_reasoning(str(answer)))
 
 
+def shown_by(record: Record, fields: Fields) -> Any:
+    """A record's image, or else its video."""
+    image = fields.get(record, "image")
+    return record.fields[videos[0]] if is_blank(image) and (videos := video_fields(record)) else image
+
+
 def _entry(record: Record, fields: Fields, label: Any) -> Entry:
-    image, question = fields.get(record, "image"), fields.get(record, "prompt")
-    if is_blank(image) and (videos := video_fields(record)):
-        image = record.fields[videos[0]]
+    image, question = shown_by(record, fields), fields.get(record, "prompt")
     return Entry(
         record,
         id=_id(fields.get(record, "id")),

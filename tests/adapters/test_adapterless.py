@@ -303,7 +303,7 @@ def test_other_refusals_say_what_would_work():
         wrapped("aya_vision").ask(IMAGES, show_kept=True)
     with pytest.raises(mm.MMDecodeError, match="no image came"):
         mm.generate(own.model, own.inputs()["input_ids"])
-    with pytest.raises(UnsupportedError, match=r"input_features.*text and images"):
+    with pytest.raises(UnsupportedError, match=r"input_features.*text, images and video"):
         mm.generate(specimen("gemma4").model, **specimen("gemma4").inputs(), input_features=torch.zeros(1, 4, 8))
     with pytest.raises(UnsupportedError, match="does not show which rows"):
         mm.generate(specimen("lighton_ocr").model, **specimen("lighton_ocr").inputs(tiny.QUESTIONS))

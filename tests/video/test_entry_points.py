@@ -169,6 +169,21 @@ def test_a_run_of_a_folder(vlm, clip):
     assert [line["line"] for line in lines("images.jsonl")] == [photo["line"]]
 
 
+def test_a_folder_from_a_phone_or_a_programmer(vlm):
+    Path("folder").mkdir()
+    tiny.picture(0).save("folder/live.jpg")
+    for name in ("live.mov", "capture.ts"):
+        film(Path("folder", name), 4, 5)
+    Path("folder/script.ts").write_text("export {}")
+    with pytest.warns(mm.InputWarning) as notes:
+        mm.run("folder", "out.jsonl", model=vlm, **QUIET)
+    assert [line.get("image") or line["video"] for line in lines("out.jsonl")] == ["live.jpg", "capture.ts"]
+    assert all(any(name in str(note.message) for note in notes) for name in ("live.mov", "script.ts"))
+    mm.export("out.jsonl", to="sidecars")
+    mm.export("out.jsonl", output="coco.json", to="coco")
+    assert Path("folder/capture.txt").exists() and len(json.loads(Path("coco.json").read_text())) == 2
+
+
 def test_a_run_is_not_resumed_under_another_devices_budget(vlm, clip, monkeypatch):
     mm.run(clip, "out.jsonl", model=vlm, **QUIET)
     mm.run(clip, "fixed.jsonl", model=vlm, fps=1, **QUIET)

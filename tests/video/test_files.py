@@ -22,6 +22,7 @@ from tests.support import tiny
 from tests.support.videos import number_of, numbered, write
 
 FRAGMENTED = {"movflags": "frag_keyframe+empty_moov"}
+INTRA_REFRESH = {"x264-params": "intra-refresh=1:keyint=250:scenecut=0", "tune": "zerolatency"}
 KINDS = {
     "plain.mp4": {},
     "one_keyframe.mp4": {"g": 10_000, "sc_threshold": 0},
@@ -62,10 +63,10 @@ def test_formats_that_do_not_date_every_frame_are_a_few_frames_out(name, codec, 
     assert numbers(video) == pytest.approx([10 * time for time in video.times], abs=3)
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=20)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=100)
 @given(
-    gaps=st.lists(st.sampled_from([40, 40, 100, 700, 9000, 30_000]), min_size=1, max_size=40),
-    suffix=st.sampled_from(["mp4", "mkv"]),
+    gaps=st.lists(st.sampled_from([40, 40, 100, 700, 5000, 9000, 30_000]), min_size=1, max_size=40),
+    suffix=st.sampled_from(["mp4", "mkv", "flv"]),
     group=st.sampled_from([1, 5, 250]),
     count=st.integers(1, 30),
 )
@@ -91,6 +92,52 @@ def test_frames_that_an_edit_list_hides_are_not_shown(tmp_path):
     path = write(tmp_path / "cut.mp4", 100, [number / 10 - 6 for number in range(100)], g=250, sc_threshold=0)
     video = mm.read_video(path, fps=1)
     assert numbers(video) == [65, 75, 85, 95] and video.duration == pytest.approx(4)
+
+
+@pytest.mark.parametrize("name", ["slides.mp4", "slides.ts"])
+def test_slides_with_reordered_frames(name, tmp_path):
+    video = mm.read_video(write(tmp_path / name, 20, [5 * number for number in range(20)], rate=30), frames=4)
+    assert video.duration > 95
+    assert numbers(video) == [int((part + 0.5) * video.duration / 20) for part in range(4)]
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "flv"])
+def test_a_last_frame_that_is_held_is_no_truncation(suffix, tmp_path):
+    with av.open(str(path := tmp_path / f"a.{suffix}"), "w") as container:
+        stream = container.add_stream("h264", 30, width=64, height=48)
+        frames = [av.VideoFrame.from_ndarray(numbered(number), "rgb24") for number in range(58)]
+        for packet in [packet for frame in [*frames, None] for packet in stream.encode(frame)]:
+            packet.duration = 60 if packet.pts == 57 else 1
+            container.mux(packet)
+    assert numbers(mm.read_video(path, frames=200)) == list(range(58))
+
+
+def test_a_stream_without_whole_keyframes(tmp_path):
+    path = write(tmp_path / "a.mp4", [numbered(number, (192, 48)) for number in range(900)], **INTRA_REFRESH)
+    assert numbers(mm.read_video(path, frames=7)) == [int((part + 0.5) * 900 / 7) for part in range(7)]
+
+
+def test_a_capture_starts_at_its_first_keyframe(tmp_path):
+    content = write(tmp_path / "a.ts", 100, g=60, sc_threshold=0).read_bytes()
+    video = mm.read_video(content[len(content) // 188 // 8 * 188 :], frames=2)
+    assert numbers(video) == [70, 90] and video.times == pytest.approx([1, 3])
+
+
+@pytest.mark.parametrize("codec", ["h264", "libvpx-vp9"])
+@pytest.mark.parametrize(
+    ("matrix", "levels", "stored", "colour"),
+    [(1, 1, (63, 102, 240), (255, 0, 0)), (6, 1, (81, 90, 240), (255, 0, 0)), (6, 2, (30, 128, 128), (30, 30, 30))],
+    ids=["BT.709", "BT.601", "full range"],
+)
+def test_colours_follow_the_files_matrix_and_range(codec, matrix, levels, stored, colour, tmp_path):
+    planes = np.repeat(np.array(stored, np.uint8), [64 * 48, 32 * 24, 32 * 24]).reshape(-1, 64)
+    with av.open(str(path := tmp_path / "a.mkv"), "w") as container:
+        stream = container.add_stream(codec, 10, width=64, height=48)
+        frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
+        for own in (stream.codec_context, frame):
+            own.colorspace, own.color_range = matrix, levels
+        container.mux([*stream.encode(frame), *stream.encode()])
+    assert mm.read_video(path).frames[0].getpixel((9, 9)) == pytest.approx(colour, abs=3)
 
 
 def test_sampling_options(tmp_path):
@@ -221,7 +268,9 @@ def test_a_file_of_only_sound_says_so(tmp_path):
 
 @pytest.mark.parametrize("share", [0.05, 0.5, 0.8])
 @pytest.mark.parametrize("frames", [60, 600])
-@pytest.mark.parametrize("name", ["index_last.mp4", "index_first.mp4", "a.mkv", "a.avi", "a.flv", "a.gif"])
+@pytest.mark.parametrize(
+    "name", ["index_last.mp4", "index_first.mp4", "fragments.mp4", "a.mkv", "a.avi", "a.flv", "a.gif"]
+)
 def test_a_truncated_file_is_refused(name, frames, share, tmp_path):
     pictures = np.random.default_rng(0).integers(0, 256, (frames, 48, 64, 3), dtype=np.uint8)
     path = tmp_path / name
@@ -229,7 +278,7 @@ def test_a_truncated_file_is_refused(name, frames, share, tmp_path):
         first, *rest = (Image.fromarray(own[..., 0]) for own in pictures[:40])
         first.save(path, save_all=True, append_images=rest)
     else:
-        options = {"movflags": "faststart"} if "first" in name else {}
+        options = {"index_first.mp4": {"movflags": "faststart"}, "fragments.mp4": FRAGMENTED}.get(name)
         write(path, pictures, options=options, codec="flv" if name == "a.flv" else "mpeg4")
     content = path.read_bytes()
     path.write_bytes(content[: int(share * len(content))])

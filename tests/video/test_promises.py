@@ -167,6 +167,12 @@ def adapterless(kind):
     return mm.wrap(specimen.model, processor)
 
 
+def test_a_processor_that_takes_frames_as_images_is_refused():
+    specimen = kit.RECIPES["instructblipvideo"]("instructblipvideo")
+    with pytest.raises(UnsupportedError, match="takes no video"):
+        mm.wrap(specimen.model, specimen.processor).ask(LONG)
+
+
 @pytest.mark.parametrize("kind", ["llava_next_video", "video_llava", "perception_lm"])
 def test_models_without_an_adapter(kind):
     vlm, video = adapterless(kind), scenes(*range(8))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -242,7 +243,8 @@ class GenericAdapter(VisionAdapter):
             ) from error
         (prompt,) = self.split(inputs["input_ids"], inputs.get("attention_mask"), inputs)
         takes_places = self.placeholders or hasattr(self.model.config, "video_token_id")
-        if sources and not (prompt.images and (prompt.images[0].tokens or not takes_places)):
+        has_place = not (self.placeholders if videos else self._of_images).isdisjoint(prompt.ids)
+        if sources and not (prompt.images and (has_place or not takes_places)):
             raise UnsupportedError(
                 f"The processor of {type(self.model).__name__} puts no {'video' if videos else 'image'} into a "
                 "question. Prepare the inputs as its model card shows, and call mm.generate."
@@ -309,6 +311,11 @@ class GenericAdapter(VisionAdapter):
 
     def visuals(self, rows: Sequence[Sequence[int]], inputs: Mapping[str, Any]) -> Iterator[Visual]:
         self._refuse("Taking a prompt's images one by one")
+
+    @property
+    def takes_video(self) -> bool:
+        """InstructBLIP-Video's processor takes frames in the place of images, so only prepared inputs work."""
+        return super().takes_video and "videos" in inspect.signature(self.processor.__call__).parameters
 
     def check_frames(self, method: str) -> None:
         self._refuse(f"{method} takes a video's frames one by one, which")

@@ -16,6 +16,7 @@ from mmdecode.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_PROMPT, DEFAULT_VI
 from mmdecode.errors import require
 from mmdecode.utils.plain import jsonable
 from mmdecode.utils.templates import fill
+from mmdecode.utils.video import VideoFile
 
 
 def command(
@@ -69,6 +70,8 @@ def command(
     """Caption images or videos, or answer a question about them."""
     require(images or prompt, "Give an image, a prompt (-p), or both.")
     opened = open_all(images or (), frames, fps)
+    is_sampled = frames is not None or fps is not None
+    require(not is_sampled or any(isinstance(own, VideoFile) for own in opened), "--frames and --fps need a video.")
     require(images or show_kept is None, "--show-kept needs an image.")
     target = None if show_kept is None else check_picture_path(show_kept, images)
     usual = DEFAULT_VIDEO_PROMPT if has_video(opened) else DEFAULT_PROMPT

@@ -62,6 +62,11 @@ class VideoFile:
         """Whether it is a GIF, WebP or PNG, of which a model that takes no video is shown the first frame."""
         return bool(_PICTURE.match(self.head()))
 
+    @property
+    def is_container(self) -> bool:
+        """Whether it begins as MP4, Matroska and the like do."""
+        return bool(_CONTAINER.match(self.head()))
+
     def head(self) -> bytes:
         with self._opened() as file:
             return file.read(_HEAD)
