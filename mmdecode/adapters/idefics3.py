@@ -156,7 +156,7 @@ class Idefics3(TiledAdapter):
             return self.processor.video_processor([as_array(frame)], **arguments)["pixel_values"][0]
 
         tiles = [torch.cat([tile(video.select([at])) for at in range(len(video.frames))]) for video in videos]
-        return as_arguments(tiles, videos, input_data_format="channels_first", do_resize=False, do_pad=False)
+        return as_arguments(tiles, videos, input_data_format="channels_first", do_resize=False)
 
     def process(self, chats: Sequence[Messages], images: Sequence[Sequence[Image.Image]], **options: Any) -> Any:
         """Given images and videos together, the processor keeps the placeholders of both and only the frames."""

@@ -138,10 +138,10 @@ class _Survey:
                 # `datasets` keeps the results of `map` and `filter` beside the data.
                 if path.suffix.lower() in _SHARDS and not path.name.startswith("cache-"):
                     survey.shards.append(path)
-        # A phone saves the seconds around a photo beside it, under the same name.
-        if live := [path for path in survey.videos if path.with_suffix("") in stems]:
-            note(f"Left out {counted(len(live), 'video')} of live photos, such as {live[0]}. Name one to include it.")
-            survey.videos = [path for path in survey.videos if path.with_suffix("") not in stems]
+        # An iPhone saves the seconds around a photo beside it, under the same name.
+        if live := {path for path in survey.videos if path.suffix.lower() == ".mov" and path.with_suffix("") in stems}:
+            note(f"Left out {counted(len(live), 'video')} of live photos, such as {min(live)}. Name one to include it.")
+            survey.videos = [path for path in survey.videos if path not in live]
         return survey
 
     def leave_out(self, path: Path) -> None:
