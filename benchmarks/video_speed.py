@@ -31,7 +31,7 @@ RATE, FRAMES = 30, 16
 def first_tokens(clips: Sequence[Path], rounds: int, names: Sequence[str]) -> None:
     import mmdecode as mm
     from benchmarks.timing import interleave, machine, ratio
-    from mmdecode.adapters.video import as_arguments, as_array
+    from mmdecode.adapters.video import video_arguments
 
     exact = mm.load(DEFAULT_VIDEO_MODEL, dtype="float32")
     fast = mm.wrap(exact.model, exact.processor, fast=True)
@@ -40,7 +40,7 @@ def first_tokens(clips: Sequence[Path], rounds: int, names: Sequence[str]) -> No
         video = read_video(item[0], fps=item[1])
         chat = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": DEFAULT_VIDEO_PROMPT}]}]
         text = exact.processor.apply_chat_template(chat, add_generation_prompt=True)
-        inputs = exact.processor(text=text, **as_arguments([as_array(video)], [video]), return_tensors="pt")
+        inputs = exact.processor(text=text, **video_arguments([video]), return_tensors="pt")
         exact.model.generate(**inputs.to(exact.model.device), max_new_tokens=1)
         return len(video.frames)
 

@@ -6,22 +6,22 @@ SmolVLM2 takes video too. A frame is one tile after its time in words, and a sen
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
+from itertools import islice, pairwise
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
+from transformers import BatchFeature
 
 from mmdecode.adapters.chat_template import Messages
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.tiles import TiledAdapter, merged_patches
-from mmdecode.adapters.video import as_arguments, as_array
 from mmdecode.core.prompt import Prompt, Visual
 from mmdecode.errors import require
 from mmdecode.runner.stack import home
-from mmdecode.utils.video import Video
 
 _FRAME_LABEL = r"\nFrame from \d+:\d+:"
 _LABEL_TOKENS = 13  # around a frame, with its time
@@ -147,28 +147,43 @@ class Idefics3(TiledAdapter):
     def frame_tokens(self) -> int:
         return int(self.processor.image_seq_len) + _LABEL_TOKENS
 
-    def video_arguments(self, videos: Sequence[Video], options: Mapping[str, Any]) -> dict[str, Any]:
-        """The processor would blow all frames up to 2048 pixels at once, before it shrinks them to a tile."""
-        only_resize = {"do_sample_frames": False, "do_rescale": False, "do_normalize": False, "do_pad": False}
-
-        def tile(frame: Video) -> Tensor:
-            arguments = {**only_resize, **options, "input_data_format": "channels_last", "return_tensors": "pt"}
-            return self.processor.video_processor([as_array(frame)], **arguments)["pixel_values"][0]
-
-        tiles = [torch.cat([tile(video.select([at])) for at in range(len(video.frames))]) for video in videos]
-        return as_arguments(tiles, videos, input_data_format="channels_first", do_resize=False)
-
     def process(self, chats: Sequence[Messages], images: Sequence[Sequence[Image.Image]], **options: Any) -> Any:
-        """Given images and videos together, the processor keeps the placeholders of both and only the frames."""
-        inputs = super().process(chats, images, **options)
-        if "videos" not in options or not any(images):
-            return inputs
-        (messages,), (own,) = chats, images
-        sizes = {name: value for name, value in options.items() if not name.startswith("videos")}
-        made = [self.processor.image_processor([[image]], return_tensors="pt", **sizes) for image in own]
-        stills, videos = (own["pixel_values"][0] for own in made), iter(inputs["pixel_values"])
-        tiles = [next(videos if is_video else stills) for is_video in self.marked_kinds(self.render(messages))]
-        return {"input_ids": inputs["input_ids"], "pixel_values": torch.cat(tiles)[None]}
+        """Given images and videos together, the processor loses one kind. So it gets each image in a call of its own.
+
+        An image begins and ends with special tokens, and the parts are tokenised just as the whole would be.
+        """
+        if "videos" not in options:
+            return super().process(chats, images, **options)
+        (messages,), (stills,), (videos,) = chats, images, options["videos"]
+        clips = iter(zip(videos, options["video_metadata"], strict=True))
+        sizes = {"size": options["size"]} if "size" in options else {}
+        call = partial(self.processor, return_tensors="pt", add_special_tokens=False)
+        marker, parts = str(self.processor.image_token), []
+        with self.processing:
+            whole = self.processor_inputs([self.render(messages)], [[]])
+            for number, text in enumerate(whole["text"][0].split(marker)):
+                if number:
+                    parts.append(call(text=marker, images=[[stills[number - 1]]], **sizes))
+                own = [*islice(clips, text.count(self.processor.video_token))]
+                opens = whole["add_special_tokens"] and not number
+                if text or opens:
+                    parts.append(call(text=[text], **self._frame_arguments(own, sizes), add_special_tokens=opens))
+        pixels = [part["pixel_values"].flatten(0, 1) for part in parts if "pixel_values" in part]
+        ids = torch.cat([part["input_ids"].long() for part in parts], 1)
+        return BatchFeature({"input_ids": ids, "pixel_values": (torch.cat(pixels) if pixels[1:] else pixels[0])[None]})
+
+    def _frame_arguments(self, clips: Sequence[tuple[Tensor, Any]], sizes: Mapping[str, Any]) -> dict[str, Any]:
+        if not clips:
+            return {}
+        videos, metadata = [self._as_tiles(frames, sizes) for frames, _ in clips], [own for _, own in clips]
+        idle = dict.fromkeys(("do_sample_frames", "do_resize", "do_pad"), False)
+        return {"videos": [videos], "video_metadata": metadata, **idle}
+
+    def _as_tiles(self, frames: Tensor, sizes: Mapping[str, Any]) -> Tensor:
+        """One at a time. The processor would blow all frames up to 2048 pixels at once, before it shrinks them."""
+        idle = dict.fromkeys(("do_sample_frames", "do_rescale", "do_normalize", "do_pad"), False)
+        resize = partial(self.processor.video_processor, return_tensors="pt", **idle, **sizes)
+        return torch.cat([resize([frame])["pixel_values"][0] for frame in frames.split(1)])
 
     def shortened(self, prompt: Prompt, video: range, dropped: Sequence[int]) -> Prompt:
         from num2words import num2words  # the processor of SmolVLM2 needs it too

@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import numpy as np
+import torch
 from PIL.Image import Image
+from torchvision.transforms.functional import pil_to_tensor
 from transformers.video_utils import VideoMetadata
 
 from mmdecode.adapters.inspection import Inspectable
@@ -70,10 +71,6 @@ class HasVideo(Inspectable):
     def video_side(self, video: Video) -> int | None:
         """The longest side at which its frames are shown unless `max_side` is given."""
         return None
-
-    def video_arguments(self, videos: Sequence[Video], options: Mapping[str, Any]) -> dict[str, Any]:
-        """One prompt's videos as the processor takes them. `options` are those that `fit` gave."""
-        return as_arguments([*map(as_array, videos)], videos)
 
     def timed(self, frames: Sequence[Visual], video: Video) -> list[Visual]:
         """The frames that the processor made of `video`, each knowing when it is."""
@@ -170,18 +167,14 @@ class HasVideo(Inspectable):
         """As they stand in `text`. A template may put all images before all videos."""
         videos = [own for own in media if isinstance(own, Video)]
         images = [own for own in media if not isinstance(own, Video)]
-        kinds = self.marked_kinds(text)
+        image, video = str(self.processor.image_token), str(self.processor.video_token)
+        kinds = [marker == video for marker in re.findall(f"{re.escape(video)}|{re.escape(image)}", text)]
         if sum(kinds) != len(videos):
             raise UnsupportedError(
                 "This processor's chat template has no place for a video. Set `processor.chat_template`, or prepare "
                 "the inputs yourself and call mm.generate."
             )
         return [videos.pop(0) if is_video else images.pop(0) for is_video in kinds]
-
-    def marked_kinds(self, text: str) -> list[bool]:
-        """For each marker in a rendered conversation, whether it is a video's."""
-        image, video = str(self.processor.image_token), str(self.processor.video_token)
-        return [marker == video for marker in re.findall(f"{re.escape(video)}|{re.escape(image)}", text)]
 
     def described(self, prompt: Prompt, media: Sequence[Medium], options: Mapping[str, Any]) -> Prompt:
         """The processor's prompt for `media`, in which each image knows its source and each frame its time."""
@@ -204,23 +197,22 @@ class HasVideo(Inspectable):
         return -(-len(video.frames) // self.frames_at_once)
 
 
-def as_array(video: Video) -> np.ndarray[Any, Any]:
-    """[frames, height, width, 3]."""
-    return np.stack([np.asarray(frame) for frame in video.frames])
-
-
-def as_arguments(arrays: Sequence[Any], videos: Sequence[Video], **options: Any) -> dict[str, Any]:
-    """A processor takes frame numbers and one rate. At 1000 frames a second, the numbers are the true times."""
+def video_arguments(videos: Sequence[Video]) -> dict[str, Any]:
+    """One prompt's videos, as a processor takes them."""
     if not videos:
         return {}
-    metadata = [
-        VideoMetadata(
-            total_num_frames=max(1, round(1000 * video.duration)),
-            fps=1000,
-            duration=video.duration,
-            frames_indices=[round(1000 * time) for time in video.times],
-        )
-        for video in videos
-    ]
-    settings = {"video_metadata": metadata, "do_sample_frames": False, "input_data_format": "channels_last"}
-    return {"videos": [list(arrays)], "videos_kwargs": settings | options}
+    return {
+        "videos": [[torch.stack([pil_to_tensor(frame) for frame in video.frames]) for video in videos]],
+        "video_metadata": [*map(_metadata, videos)],
+        "do_sample_frames": False,
+    }
+
+
+def _metadata(video: Video) -> VideoMetadata:
+    """A processor takes frame numbers and one rate. At 1000 frames a second, the numbers are the true times."""
+    return VideoMetadata(
+        total_num_frames=max(1, round(1000 * video.duration)),
+        fps=1000,
+        duration=video.duration,
+        frames_indices=[round(1000 * time) for time in video.times],
+    )

@@ -22,7 +22,7 @@ from mmdecode import compat
 from mmdecode.adapters import chat_template
 from mmdecode.adapters.chat_template import Messages
 from mmdecode.adapters.features import Features
-from mmdecode.adapters.video import HasVideo, Medium
+from mmdecode.adapters.video import HasVideo, Medium, video_arguments
 from mmdecode.core.encoder_cache import EncoderCache, recall
 from mmdecode.core.host import send
 from mmdecode.core.model import Adapter, Runtime
@@ -358,7 +358,7 @@ class VisionAdapter(HasVideo):
         arguments = dict(options)
         if videos := [own for own in media if isinstance(own, Video)]:
             media = self.in_order(self.render(messages), media)
-            arguments |= self.video_arguments(self.filled_up(videos), options)
+            arguments |= video_arguments(self.filled_up(videos))
         inputs = self.process([messages], [stills], **arguments)
         (prompt,) = self.split(inputs["input_ids"], None, inputs)
         return self.described(prompt, media, options)

@@ -12,6 +12,7 @@ import torch
 from PIL.Image import Image, Transpose
 from torch import Tensor
 
+from mmdecode.adapters.video import video_arguments
 from mmdecode.api import VLM, generate, specs
 from mmdecode.api.drafting import takes_drafter
 from mmdecode.api.media import MediaReader
@@ -80,7 +81,7 @@ class Answering:
         messages, media = conversation(clip, DESCRIBE, None, MediaReader.of(adapter))
         (fitted,), options = adapter.fitted(media, self.max_side)
         assert isinstance(fitted, Video)
-        batch = adapter.process([messages], [[]], **options, **adapter.video_arguments([fitted], options))
+        batch = adapter.process([messages], [[]], **options, **video_arguments([fitted]))
         return batch.to(adapter.device, dtype=self.vlm.model.dtype)
 
     def about(self, methods: Sequence[Method]) -> Any:

@@ -30,7 +30,7 @@ from mmdecode.adapters.generic.inputs import (
     runs,
 )
 from mmdecode.adapters.generic.visual import Images, image_inputs, is_one_picture
-from mmdecode.adapters.video import Medium
+from mmdecode.adapters.video import Medium, video_arguments
 from mmdecode.adapters.vision import VisionAdapter, unpadded
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.model import Runtime
@@ -235,7 +235,7 @@ class GenericAdapter(VisionAdapter):
         videos = [own for own in sources if isinstance(own, Video)]
         stills = [own for own in sources if not isinstance(own, Video)]
         try:
-            inputs = self.process([messages], [stills], **self.video_arguments(videos, {})).to(dtype=self.model.dtype)
+            inputs = self.process([messages], [stills], **video_arguments(videos)).to(dtype=self.model.dtype)
         except ValueError as error:
             raise UnsupportedError(
                 f"The processor of {type(self.model).__name__} takes no question with {len(stills)} images"
