@@ -140,8 +140,8 @@ def test_a_terminal_gets_a_progress_bar(vlm, clip, monkeypatch, capsys):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_chat_prepares_a_video_once(family, clip, monkeypatch):
-    vlm, processed, process = tiny.vlm(family), [], mm.VisionAdapter.process
-    monkeypatch.setattr(mm.VisionAdapter, "process", lambda *a, **k: processed.append(1) or process(*a, **k))
+    vlm, processed, process = tiny.vlm(family), [], mm.VisionAdapter.chat
+    monkeypatch.setattr(mm.VisionAdapter, "chat", lambda *a, **k: processed.append(1) or process(*a, **k))
     chat = vlm.chat(frames=4, seed=0, **SHORT)
     first, second = chat.ask(clip), chat.ask(None, "And then?")
     assert len(processed) == 1 and second.stats.cached_tokens >= first.stats.prompt_tokens - 2
