@@ -25,7 +25,11 @@ from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.defaults import DEFAULT_VIDEO_MODEL
 
 BASELINE = "all"
-CONTROLS = {"framedrop": "framedrop:even=true", "framedrop:keep=0.25": "framedrop:keep=0.25,even=true"}
+CONTROLS = {
+    "framedrop": "framedrop:even=true",
+    "framedrop:hold=true": "framedrop:even=true",
+    "framedrop:keep=0.25": "framedrop:keep=0.25,even=true",
+}
 KINDS = ("present", "brief", "absent", "order")
 RESAMPLES = 10_000
 

@@ -53,11 +53,12 @@ def first_tokens(clips: Sequence[Path], rounds: int, names: Sequence[str]) -> No
         "stock": stock,
         "exact": ours(exact, None),
         "framedrop": ours(exact, "framedrop"),
+        "framedrop, hold": ours(exact, "framedrop:hold=true"),
         "fast": ours(fast, None),
         "fast, framedrop": ours(fast, "framedrop"),
+        "fast, framedrop, hold": ours(fast, "framedrop:hold=true"),
         "fast, framedrop, max_side=512": ours(fast, "framedrop", max_side=512),
         "fast, evs": ours(fast, "evs"),
-        "fast, fastvid": ours(fast, "fastvid:keep=0.25"),
     }
     chosen = {name: own for name, own in contenders.items() if name == "stock" or name in (names or contenders)}
     runs = interleave(chosen, [(clip, 1.0) for clip in clips] * rounds, warm_up=[(clips[0], 0.1)])

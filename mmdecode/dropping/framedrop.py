@@ -1,5 +1,5 @@
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.core.prompt import Visual
+from mmdecode.core.prompt import Prompt, Visual
 from mmdecode.core.state import RequestState
 from mmdecode.dropping.budget import check_share, portion
 from mmdecode.dropping.frames import BeforeEncoder
@@ -62,18 +62,43 @@ class FrameDrop(BeforeEncoder):
 
     Our own method, on pixels. A frame stays if some part of it differs by more than `threshold`, 0.06 by default,
     from the last frame that stayed; colours run from 0 to 1. `keep` instead sets the share of the frames that may
-    stay. `even` is the control: as many frames, evenly spaced. It combines with any one dropper.
+    stay. `even` is the control: as many frames, evenly spaced. With `hold`, the decoder is given the last frame that
+    stayed in the place of each one that went, so only the encoder is spared. It combines with any one dropper.
     """
 
     threshold: float | None = None
     keep: float | None = None
     even: bool = False
+    hold: bool = False
 
     def __post_init__(self) -> None:
         check_share(self, "keep")
         is_valid = self.threshold is None or (isinstance(self.threshold, Real) and 0 <= self.threshold <= 1)
         require(is_valid, f"FrameDrop's threshold must be between 0 and 1, not {self.threshold!r}.")
         require(None in (self.threshold, self.keep), "FrameDrop's keep and threshold each set the budget. Give one.")
+
+    @property
+    def rereads(self) -> bool:  # type: ignore[override]
+        return self.hold
+
+    @property
+    def drops_frames(self) -> bool:  # type: ignore[override]
+        return not self.hold
+
+    def without(self, adapter: VisionAdapter, prompt: Prompt, dropped: Collection[int]) -> Prompt:
+        if not self.hold:
+            return super().without(adapter, prompt, dropped)
+        images = list(prompt.images)
+        for image in sorted(dropped):
+            if image - 1 not in dropped:
+                held = self._ending(adapter, images[image - 1])
+            images[image] = replace(images[image], pixels=held.pixels)  # equal pixels are encoded once
+        return replace(prompt, images=tuple(images))
+
+    def _ending(self, adapter: VisionAdapter, frame: Visual) -> Visual:
+        """A pair in which something moves is held at its second frame, or the move would be seen again and again."""
+        small = thumbnails(adapter, frame)
+        return adapter.stills(frame)[-1] if distance(small, small) > (self.threshold or _THRESHOLD) else frame
 
     def choose(self, row: RequestState, frames: Sequence[Visual]) -> Sequence[int]:
         if self.keep == 1 or self.threshold == 0:

@@ -1,7 +1,7 @@
 """What the methods for video share."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from numbers import Integral
 
 import torch
@@ -55,6 +55,9 @@ class BeforeEncoder(ForVideo):
             kept = self.choose(row, prompt.images[video.start : video.stop])
             dropped |= set(video) - {video[number] for number in kept}
             row.stats.count("frames_dropped", len(video) - len(kept))
+        return self.without(adapter, prompt, dropped)
+
+    def without(self, adapter: VisionAdapter, prompt: Prompt, dropped: Collection[int]) -> Prompt:
         return adapter.without_frames(prompt, dropped)
 
 

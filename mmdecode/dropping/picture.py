@@ -45,7 +45,7 @@ def draw_kept(row: RequestState) -> Image.Image:
     for given, kept in zip(adapter.videos(row.request.prompt), adapter.videos(row.prompt), strict=False):
         frames = row.request.prompt.images[given.start : given.stop]
         if row.prompt.images[kept.start].frame is not None:
-            strips += _video_strips(adapter, frames, {row.prompt.images[image].frame: image for image in kept}, stages)
+            strips += _video_strips(adapter, frames, _numbers(row, frames, kept), stages)
     return _sheet(strips or [[("The prompt has no image.", Image.new("RGB", (_SIDE, 1), "white"))]])
 
 
@@ -55,10 +55,15 @@ def _seen(adapter: VisionAdapter, visual: Visual, side: int) -> Image.Image:
     return seen.resize((max(1, round(seen.width * scale)), max(1, round(seen.height * scale))))
 
 
+def _numbers(row: RequestState, frames: Sequence[Visual], kept: range) -> dict[Frame | None, int]:
+    """Which of the prompt's images each frame is that was encoded. One that is held has the pixels of another."""
+    pixels, images = {visual.frame: visual.pixels for visual in frames}, row.prompt.images
+    return {images[image].frame: image for image in kept if images[image].pixels is pixels.get(images[image].frame)}
+
+
 def _video_strips(
     adapter: VisionAdapter, frames: Sequence[Visual], numbers: Mapping[Frame | None, int], stages: Sequence[Stage]
 ) -> Iterator[list[Panel]]:
-    """`numbers` say which of the prompt's images each frame is that was encoded."""
     pictures = [_seen(adapter, visual, _FRAME_SIDE) for visual in frames]
     for title, layouts in stages:
         panels: list[Panel] = []

@@ -148,6 +148,24 @@ def test_prepared_images_are_not_taken_for_frames(family):
         )
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_holding_equals_stock_on_a_video_that_freezes(family, encoded):
+    vlm, count = tiny.vlm(family), len(steps(family, 0).frames)
+
+    def video(*levels):
+        return mm.Video([np.full((24, 32, 3), level) for level in np.repeat(levels, count)], fps=1)
+
+    seen = watch(family, video(0.2, 0.23, 0.25, 0.8, 0.76), mm.FrameDrop(hold=True))
+    assert len(encoded) == 2 and seen.answer.stats.counts == {"frames_dropped": 3, "frames": 5}
+    frozen = stock_inputs(vlm.processor, [([video(0.2, 0.2, 0.2, 0.8, 0.8)], "What?")])
+    torch.testing.assert_close(seen.logits, first_logits(vlm.model, frozen), atol=1e-4, rtol=0)
+
+
+def test_holding_a_pair_does_not_repeat_its_move():
+    held = watch("qwen2_vl", scenes(1, 2, 2, 2), mm.FrameDrop(hold=True)).prompt
+    assert [own.key for own in held.images] == [own.key for own in watch("qwen2_vl", scenes(1, 2, 2, 2)).prompt.images]
+
+
 def test_each_video_of_a_prompt_is_taken_alone():
     media = [scenes(1, 1, 2), tiny.picture(2, (32, 24)), scenes(2, 2, 2)]
     vlm = tiny.vlm("smolvlm")
