@@ -173,8 +173,16 @@ def test_a_long_file_is_neither_read_nor_decoded_whole(tmp_path, monkeypatch):
     path = write(tmp_path / "hour.mp4", [noise[at % 8] for at in range(3600)], rate=1, codec="mpeg4", g=10, b=10**6)
     decoded = []
     monkeypatch.setattr(work.Work, "spend", lambda _, frames, size: decoded.append(frames))
-    assert len(mm.read_video(file := Counting(path.read_bytes()), frames=16).frames) == 16
-    assert sum(decoded) <= 16 * 12 and file.taken < path.stat().st_size / 4
+    video = mm.read_video(file := Counting(path.read_bytes()), frames=16)
+    assert video.times == pytest.approx([225 * (part + 0.5) for part in range(16)], abs=225 / 20)
+    assert sum(decoded) <= 16 * 2 and file.taken < path.stat().st_size / 4
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])
+def test_frames_that_are_minutes_apart_move_to_a_keyframe_if_one_is_near(name, tmp_path):
+    for group, expected in [(20, [200, 600]), (190, [190, 615])]:
+        video = mm.read_video(write(tmp_path / name, 820, rate=1, g=group, sc_threshold=0), frames=2)
+        assert numbers(video) == expected == pytest.approx(video.times)
 
 
 # What FFmpeg's own player does with each matrix (a, b, c, d).

@@ -26,6 +26,8 @@ _CONFINED = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf", "pr
 _KNOWN = "MP4, MOV, MKV, WebM, AVI, MPEG-TS, MPEG-PS, FLV, Ogg or WMV"
 _MATRICES = {1: "ITU709", 7: "SMPTE240M", 9: "ITU709", 10: "ITU709"}  # PyAV lacks BT.2020, which 709 is nearest to
 _FULL_RANGE = 2
+_SPARSE = 150  # seconds between frames, past which a nearby keyframe serves as well as the very middle
+_SLACK = 0.05  # how near, as a share of that time
 
 
 def read_container(file: IO[bytes], name: str, sampling: Sampling, work: Work, shows_progress: bool) -> Video:
@@ -50,6 +52,8 @@ def _read(container: Any, name: str, sampling: Sampling, work: Work, shows_progr
     duration = packets.seconds(packets.end)
     check_duration(duration, name)
     targets = [packets.start + math.floor(own / stream.time_base) for own in sampling.targets(duration, name)]
+    if (spacing := duration / len(targets)) > _SPARSE:
+        targets = packets.at_keyframes(targets, _SLACK * spacing * packets.second)
 
     def take(may_skip: bool) -> tuple[dict[int, Image.Image], bool]:
         """The chosen frames by their ticks, and whether each target has one from its own stretch."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, dropwhile, islice
 from typing import Any
@@ -54,6 +54,17 @@ class Packets:
                 return
             margin = max(2 * self.second, 4 * margin)
         self.rewind(skips=False)
+
+    def at_keyframes(self, targets: Sequence[int], slack: float) -> list[int]:
+        """Each target, or the keyframe before it if that is within `slack`. A keyframe costs one frame to decode."""
+        moved = []
+        for target in targets:
+            self.seek(target)
+            keyframe = next(self._ahead, None)
+            is_near = keyframe is not None and max(self.start, target - slack) <= keyframe.pts <= target
+            moved.append(keyframe.pts if keyframe is not None and is_near else target)
+        self.rewind()
+        return moved
 
     def rewind(self, skips: bool = True) -> None:
         """Go to the first keyframe. Without `skips`, no target counts as far from now on."""
