@@ -22,7 +22,7 @@ import mmdecode as mm
 from benchmarks.timing import interleave, machine, now, ratio
 from mmdecode.adapters.generators.autoencoders import GreyLevels
 from mmdecode.adapters.generators.llamagen import ClassEmbedding, LlamaGen, LlamaGenNetwork
-from mmdecode.api.drawing import Drawing
+from mmdecode.api.drawing import drawing_of
 from mmdecode.search import costs
 from tests.support import generators
 
@@ -104,7 +104,7 @@ def windows(model):
             if len(times) == 5:
                 raise InterruptedError
 
-        drawing = Drawing.of(model.painter.generator, {"methods": mm.Jacobi(window), "temperature": 0.05})
+        drawing = drawing_of(model.painter.generator, {"methods": mm.Jacobi(window), "temperature": 0.05})
         with contextlib.suppress(InterruptedError):
             list(drawing.run([model.prompt], [seed], tick))
         return [later - earlier for earlier, later in pairwise(times)]

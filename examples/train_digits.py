@@ -1,10 +1,12 @@
-"""Train three small class-conditional generators on scikit-learn's 8x8 digits, in about five minutes on one core.
+"""Train five small class-conditional generators on scikit-learn's 8x8 digits, in about ten minutes on one core.
 
     python examples/train_digits.py digits
     mmdecode draw 7 -n 16 --model digits/tokens -o sevens.png
     mmdecode draw 7 -n 16 --model digits/mar-large -m cspd:draft=digits/mar-small,gamma=4 -o drafted.png
+    mmdecode draw 7 -n 16 --model digits/var-large -m varcode:refiner=digits/var-small -o relayed.png
 
-`tokens` is a LlamaGen over the 17 grey levels. The two MARs draw 16 continuous tokens of 2x2 pixels.
+`tokens` is a LlamaGen over the 17 grey levels. The two MARs draw 16 continuous tokens of 2x2 pixels. The two VARs
+draw seven scales, each of which adds grey to the picture so far.
 """
 
 import argparse
@@ -23,8 +25,11 @@ from mmdecode.adapters.generators.checkpoints import save
 from mmdecode.adapters.generators.denoiser import TIMESTEPS, schedule
 from mmdecode.adapters.generators.llamagen import ClassEmbedding, LlamaGenNetwork
 from mmdecode.adapters.generators.mar import MARNetwork
+from mmdecode.adapters.generators.quantiser import Quantiser
+from mmdecode.adapters.generators.var_network import VARNetwork
 
 CLASSES, LEVELS, HEADS = 10, 17, 4
+SIDES = (1, 2, 3, 4, 5, 6, 8)
 
 
 def training_digits():
@@ -69,6 +74,15 @@ def mar_loss(network, levels, labels):
     return F.mse_loss(predicted, noise) + divergence.mean()
 
 
+def var_network(width, depth):
+    return VARNetwork(classes=CLASSES, sides=SIDES, codes=LEVELS, channels=1, width=width, depth=depth, heads=HEADS)
+
+
+def var_loss(network, levels, labels):
+    tokens, inputs = Quantiser.of_grey_levels(LEVELS).encode(levels.view(-1, 1, 8, 8) / 8 - 1, network.pyramid)
+    return F.cross_entropy(network(labels, inputs).flatten(0, 1), tokens.flatten())
+
+
 def train(network, loss, steps, batch, name):
     levels, labels = training_digits()
     optimiser = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.95), weight_decay=0.02, fused=True)
@@ -84,10 +98,12 @@ def train(network, loss, steps, batch, name):
         bar.set_postfix(loss=value.item(), refresh=False)
 
 
-MODELS = {  # the network, its loss, steps and batch size
-    "tokens": (token_network, token_loss, 1000, 32),
-    "mar-small": (partial(mar_network, 48, 1), mar_loss, 2500, 48),
-    "mar-large": (partial(mar_network, 64, 3), mar_loss, 2500, 48),
+MODELS = {  # the network, its loss, steps, batch size, and what its weights do not say
+    "tokens": (token_network, token_loss, 1000, 32, {"heads": HEADS, "grid": 8}),
+    "mar-small": (partial(mar_network, 48, 1), mar_loss, 2500, 48, {"heads": HEADS, "grid": 4}),
+    "mar-large": (partial(mar_network, 64, 3), mar_loss, 2500, 48, {"heads": HEADS, "grid": 4}),
+    "var-small": (partial(var_network, 32, 2), var_loss, 1500, 24, {}),
+    "var-large": (partial(var_network, 64, 4), var_loss, 1500, 24, {}),
 }
 
 
@@ -98,10 +114,10 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.folder.exists():
         parser.error(f"{arguments.folder} already exists")
-    for name, (build, loss, steps, batch) in MODELS.items():
+    for name, (build, loss, steps, batch, settings) in MODELS.items():
         torch.manual_seed(0)
         train(network := build(), loss, arguments.steps or steps, batch, name)
-        save(network, arguments.folder / name, heads=HEADS, grid=8 if name == "tokens" else 4, pixels=True)
+        save(network, arguments.folder / name, pixels=True, **settings)
         painter = mm.load(arguments.folder / name)
         pictures = painter.draw_many(range(CLASSES), count=10, guidance=2, seed=0, batch_size=100)
         mm.contact_sheet([picture.image for picture in pictures]).save(arguments.folder / f"{name}.png")

@@ -5,7 +5,7 @@ from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.answer import Answer, Stream
 from mmdecode.api.calibration import Calibration
 from mmdecode.api.chat import Chat
-from mmdecode.api.drawing import Picture
+from mmdecode.api.drawing import Picture, Sketch
 from mmdecode.api.dropin import decoder, generate
 from mmdecode.api.loading import load, wrap
 from mmdecode.api.painter import Painter
@@ -85,6 +85,7 @@ __all__ = [
     "Segment",
     "Sharpening",
     "Site",
+    "Sketch",
     "Stats",
     "Stream",
     "TokenGenerator",

@@ -31,6 +31,7 @@ def default_drafter(engine: Engine, methods: Sequence[Method], num_beams: int, d
     weights = (weight for weight in engine.adapter.model.parameters() if weight.is_floating_point())
     pays = Feature.TREES in engine.runner.supports and all(weight.dtype == torch.float32 for weight in weights)
     wanted = pays if draft == "auto" else draft
-    if not wanted or Feature.DRAFTS not in engine.runner.supports or not takes_drafter(methods, num_beams):
+    can_draft = Feature.DRAFTS in engine.runner.supports and not engine.adapter.draws_in_waves
+    if not wanted or not can_draft or not takes_drafter(methods, num_beams):
         return []
     return [NGram() if engine.adapter.makes == "text" else Jacobi()]

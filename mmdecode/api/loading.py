@@ -18,9 +18,9 @@ from transformers import (
 )
 
 from mmdecode.adapters import adapt, refusal, unsupported, unwrap
-from mmdecode.adapters.generators.base import Generator
-from mmdecode.adapters.generators.checkpoints import locate, require_keys
-from mmdecode.adapters.generators.families import PRETRAINED, from_checkpoint, pretrained
+from mmdecode.adapters.generators.base import NOT_ROUNDED, Generator
+from mmdecode.adapters.generators.checkpoints import locate, refuse_keys, require_keys
+from mmdecode.adapters.generators.families import CHECKPOINTS, PRETRAINED, from_checkpoint, pretrained
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api import hub_cache
 from mmdecode.api.painter import Painter
@@ -31,6 +31,7 @@ from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "force_download")
+_OLD_BUFFERS = r".*\.(attn\.(masked_)?bias|inv_freq|position_ids|codebook_used)"  # that earlier releases saved
 
 
 def pick_device(device: str | torch.device | None) -> torch.device:
@@ -69,7 +70,7 @@ def _check_use(name: str, obstacle: str | None, draws: bool, makes: str | None) 
     if obstacle and not draws:
         raise UnsupportedError(
             f"{unsupported(name, obstacle)} Image generators: {', '.join(PRETRAINED)}, and the checkpoints of "
-            "LlamaGen and MAR."
+            f"{CHECKPOINTS}."
         )
     if makes == "text" and obstacle:
         raise UnsupportedError(f"{name!r} is an image generator, and answers no questions. Use `mmdecode draw`.")
@@ -100,7 +101,7 @@ def _from_pretrained(
     models, model_class = _loader(config)
     obstacle = refusal(model_class, config)
     _check_use(kind, obstacle, kind in PRETRAINED, makes)
-    if obstacle:
+    if obstacle or makes == "image":
         _check_exact(quick)
     processors = AutoProcessor
     if kind in PRETRAINED:
@@ -109,6 +110,8 @@ def _from_pretrained(
     model, report = models.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
     # transformers would fill them with random values.
     require_keys(name, sorted(report["missing_keys"]))
+    if kind in PRETRAINED:
+        refuse_keys(name, report["unexpected_keys"], _OLD_BUFFERS)
     return model, processor
 
 
@@ -136,14 +139,12 @@ def load(
 
     The result is a `VLM`, a `Painter`, or both at once; `makes` refuses the wrong kind before it is downloaded.
     `fast` and the precisions are those of `wrap`. Other options, such as `device_map`, `quantization_config` and
-    `revision`, go to `from_pretrained`. For those of LlamaGen and MAR, see `docs/image-generation.md`.
+    `revision`, go to `from_pretrained`. For those of generators' checkpoints, see `docs/image-generation.md`.
     """
     name = os.path.expanduser(name)
     require(makes in (None, "text", "image"), f"makes must be 'text' or 'image', not {makes!r}.")
     require(device is None or "device_map" not in options, "Give device or device_map, not both.")
     quick = FastOptions(fast, encoder_precision, decoder_precision)
-    if makes == "image":
-        _check_exact(quick)
     mapped = options.get("device_map")
     target = pick_device("cpu" if mapped in ("cpu", {"": "cpu"}) else device)
     precision = pick_dtype(options.pop("torch_dtype", dtype), target)
@@ -151,8 +152,9 @@ def load(
     try:
         if checkpoint := locate(name, hub, {key: value for key, value in options.items() if key not in hub}):
             _check_use(name, "it only draws", True, makes)
-            _check_exact(quick)
-            return Painter(from_checkpoint(checkpoint, target, None if isinstance(precision, str) else precision))
+            _rounding(quick)
+            generator = from_checkpoint(checkpoint, target, None if isinstance(precision, str) else precision)
+            return _painter(generator, quick)
         if target.type != "cpu":
             options.setdefault("device_map", target)
         fetch = partial(_from_pretrained, name, precision, makes, quick)
@@ -214,11 +216,18 @@ def wrap(
     return _painter(generator, quick) if obstacle else Unified(generator, **asdict(quick))
 
 
+def _rounding(quick: FastOptions) -> str | None:
+    """The precision that a generator's weights are to be rounded to."""
+    require(quick.encoder_precision in (None, "exact"), "encoder_precision is for answering. Leave it out.")
+    precision = quick.decoder_precision or ("auto" if quick.fast else "exact")
+    return None if precision in ("exact", "float32") else precision
+
+
 def _painter(generator: Generator, quick: FastOptions) -> Painter:
-    _check_exact(quick)
-    return Painter(generator)
+    precision = _rounding(quick)
+    return Painter(generator.rounded(precision) if precision else generator)
 
 
 def _check_exact(quick: FastOptions) -> None:
     if quick:
-        raise UnsupportedError("fast and the precisions are for answering. To draw sooner, use methods='jacobi'.")
+        raise UnsupportedError(NOT_ROUNDED)

@@ -1,14 +1,16 @@
 """Drawing pictures with an image generator."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from mmdecode.adapters.generators.base import Condition, Generator
-from mmdecode.api.drawing import Drawing, Picture
+from mmdecode.api.drawing import Picture, Sketch, drawing_of
 from mmdecode.core.noise import Seed, row_seeds
 from mmdecode.errors import require
 
@@ -22,8 +24,11 @@ class Painter:
     - `guidance`, `negative_prompt`: classifier-free guidance, by default at the model's own scale; 1 is none.
     - `temperature`: 1 by default; 0 is greedy.
     - `size`: a side in pixels or `(width, height)`, for models that have more than one.
-    - `progress`: show a bar on stderr.
-    - `top_k`, `top_p`, `runtime`: for discrete tokens. `iterations`, `steps`: for continuous ones.
+    - `image`: a picture to start from. `keep` is the share of its top that stays, by default half; or else `mask` is
+      white where it is drawn anew.
+    - `progress`: show a bar on stderr. `on_preview`: called with a `Sketch` of each picture after each pass.
+    - `top_k`, `top_p`, `runtime`: for discrete tokens. `iterations`, `steps`: for continuous ones. `steps`: 1 or 2
+      for a distilled student.
     - `draft`: add `Jacobi` for discrete tokens, unless there is a drafter. "auto" does so in float32 only.
     - `batch_size`, `compile`.
     """
@@ -48,6 +53,7 @@ class Painter:
         count: int = 1,
         seed: Seed = None,
         progress: bool = False,
+        on_preview: Callable[[Sketch], object] | None = None,
         each: Sequence[Mapping[str, Any]] | None = None,
         **options: Any,
     ) -> Iterator[tuple[int, Picture]]:
@@ -56,6 +62,7 @@ class Painter:
         `each` has options for each prompt, over the common ones. Prompts with equal options are drawn together.
         """
         require(isinstance(count, int) and count > 0, "count must be a whole number, 1 or more.")
+        require(on_preview is None or callable(on_preview), "on_preview must be a function that takes a Sketch.")
         listed = prompts if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
         conditions = [condition for prompt in listed for condition in [self.generator.condition(prompt)] * count]
         require(each is None or len(each) * count == len(conditions), "each needs one set of options for each prompt.")
@@ -68,10 +75,16 @@ class Painter:
         with ExitStack() as stack:
             bar, left = None, len(conditions)
             for indices in groups.values() or [[]]:
-                drawing = Drawing.of(self.generator, {**options, **(each[indices[0] // count] if each else {})})
+                drawing = drawing_of(self.generator, {**options, **(each[indices[0] // count] if each else {})})
                 if bar is None:
                     shown = tqdm(total=drawing.length * left, unit="token", disable=not progress, mininterval=pause)
                     bar = stack.enter_context(shown)
                 bar.total, left = bar.n + drawing.length * left, left - len(indices)  # the rest may have another size
-                pictures = drawing.run([conditions[at] for at in indices], [seeds[at] for at in indices], bar.update)
+                preview = partial(_renumbered, on_preview, indices) if on_preview else None
+                own_conditions, own_seeds = [conditions[at] for at in indices], [seeds[at] for at in indices]
+                pictures = drawing.run(own_conditions, own_seeds, bar.update, preview)
                 yield from ((indices[at], picture) for at, picture in pictures)
+
+
+def _renumbered(on_preview: Callable[[Sketch], object], indices: Sequence[int], sketch: Sketch) -> None:
+    on_preview(replace(sketch, index=indices[sketch.index]))

@@ -11,6 +11,7 @@ import transformers
 from PIL import Image, ImageDraw
 from tqdm import tqdm
 
+from mmdecode.adapters.generators.base import TokenGenerator
 from mmdecode.api import VLM, Painter, load, specs
 from mmdecode.checking.answering import Answering, every_method, video_methods
 from mmdecode.checking.device import arithmetic
@@ -112,7 +113,7 @@ def _answering(report: Report, own: Answering, chosen: list[Method], all_methods
 def _drawing(report: Report, own: Drawing, speed: bool) -> list[Step]:
     generator = own.painter.generator
     sets: dict[str, list[str]] = {"drawing": []}
-    if generator.makes == "image":
+    if isinstance(generator, TokenGenerator) and not generator.draws_in_waves:
         sets["drawing with jacobi"] = ["jacobi"]
     contenders = {name: own.contender(methods) for name, methods in sets.items()}
 

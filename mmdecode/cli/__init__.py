@@ -51,10 +51,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    words = sys.argv[1:] if arguments is None else arguments
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:2] == ["compare", "pictures"]:  # it has flags of its own, and so is a command of its own
+        words[:2] = ["compare-pictures"]
     try:
         with printing_notes():
-            application(words[0] if words else None)(arguments, prog_name="mmdecode")
+            application(words[0] if words else None)(words, prog_name="mmdecode")
     except (MMDecodeError, OSError) as error:
         print(f"Error: {printable(shorten(str(error)))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, MMDecodeError) else 1)

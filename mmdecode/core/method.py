@@ -31,6 +31,11 @@ class Search(ABC):
 
     width = 1  # tree nodes that stay in the cache per generated token
     watches: Collection[int] = ()  # layers whose attention rows `Scores.attention` must provide
+    takes_back = True  # False promises that a token is final as soon as it is in `row.tokens`
+
+    def cache_room(self, row: RequestState) -> int:
+        """The most nodes that the cache will hold after the prompt."""
+        return row.request.max_new_tokens * self.width
 
     @abstractmethod
     def propose(self, rows: Sequence[RequestState]) -> None:

@@ -17,6 +17,7 @@ from mmdecode.core.approximation import EXACT, Approximation
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.past import Past
 from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt
+from mmdecode.core.waves import Waves
 from mmdecode.errors import UnsupportedError
 
 Rotary = tuple[Tensor, Tensor]  # cosines and sines, each [T, head size]
@@ -103,6 +104,7 @@ class Runtime(ABC):
     # Whether prefill rounds activations to 8 bits. That turns the least difference in a sum into a large one, so all
     # else in prefill must then be the same to the bit, and decoded tokens must never stand in for a prompt's.
     rounds_prompts = False
+    precision: str | None = None  # what its weights are rounded to, if they are
     has_parts = False  # whether it offers `edited_layer`, `attention_output`, `input_norm` and `feed_forward`
 
     @abstractmethod
@@ -167,6 +169,7 @@ class Adapter(ABC):
     """Everything that is particular to one model family."""
 
     makes: ClassVar[str] = "text"  # or "image"
+    draws_in_waves: ClassVar[bool] = False  # whether it cannot be decoded token by token
 
     model: nn.Module
     device: torch.device  # where token ids go
@@ -188,6 +191,10 @@ class Adapter(ABC):
         """A prompt as the decoder takes it."""
         layout = Layout.text(torch.tensor(prompt.ids))
         return EmbeddedPrompt(layout, self.embed(layout.ids.to(self.device), layout.positions[:, 0].to(self.device)))
+
+    def waves(self, prompt: Prompt) -> Waves:
+        """An output that is about to be drawn several cells at a time."""
+        raise UnsupportedError("This model writes its tokens one after the other.")
 
     def approximated(self, approximation: Approximation) -> Self:
         """An adapter for the same model, run that way."""

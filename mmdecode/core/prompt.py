@@ -127,10 +127,12 @@ class EmbeddedPrompt:
     embeds: Tensor  # [T, d]
     additions: Tensor | None = None  # [T, layers, d], added after each of the first layers
     inputs: Mapping[str, Any] | None = None  # for a model with no adapter, which embeds them itself; d is then 0
+    condition: Tensor | None = None  # [vectors, d] for the layers, at this sequence's generated tokens too
 
     def __len__(self) -> int:
         return len(self.layout)
 
     def select(self, index: Tensor | slice, renumber: bool = False) -> EmbeddedPrompt:
         additions = None if self.additions is None else self.additions[index]
-        return EmbeddedPrompt(self.layout.select(index, renumber), self.embeds[index], additions, self.inputs)
+        layout = self.layout.select(index, renumber)
+        return EmbeddedPrompt(layout, self.embeds[index], additions, self.inputs, self.condition)

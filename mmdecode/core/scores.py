@@ -17,6 +17,7 @@ from mmdecode.core.host import send, take
 from mmdecode.core.masking import is_constrained, ruled_out
 from mmdecode.core.model import Output
 from mmdecode.core.state import RequestState, catching
+from mmdecode.core.waves import WaveOrder, Waves
 
 # What guides see of a token that a constraint rules out. They subtract logits, so it must be finite.
 _RULED_OUT = -1e4
@@ -64,7 +65,7 @@ class Scores:
     def reading(self, picks: Sequence[Pick], method: object, layer: int) -> Tensor:
         """[picks, ...]: what a method's `read_attention` returned in that layer of the main branch."""
         readings, key = self.output.readings, (id(method), layer)
-        found = [readings[self._offsets[row][0] + node][key] for row, node in picks]
+        found = [readings[self._index(pick, 0)][key] for pick in picks]
         return torch.stack(found).to(self.engine.adapter.device)
 
     def guided(self, picks: Sequence[Pick]) -> tuple[Tensor, Tensor]:
@@ -87,8 +88,16 @@ class Scores:
         masks = send(np.stack([self._masks[pick] for pick in picks]), logits.device)
         return logits.masked_fill(masks.view(len(picks), *[1] * (logits.ndim - 2), width), fill)
 
+    def by_cell(self) -> Scores:
+        """For requests that are drawn in waves: a pick names the cell before the one that it wants predicted."""
+        return _CellScores(self.engine, self._guides, self.output, self._offsets)
+
+    def _index(self, pick: Pick, branch: int) -> int:
+        """Its row of the output."""
+        return self._offsets[pick.row][branch] + pick.node
+
     def _take(self, values: Tensor, picks: Sequence[Pick], branches: Sequence[int]) -> Tensor:
-        rows = [self._offsets[row][branch] + node for (row, node), branch in zip(picks, branches, strict=True)]
+        rows = [self._index(pick, branch) for pick, branch in zip(picks, branches, strict=True)]
         return take(values, rows).to(self.engine.adapter.device)
 
     def _guide_in_parts(self, picks: Sequence[Pick], logits: Tensor, key: Callable[[RequestState], Hashable]) -> Tensor:
@@ -120,6 +129,31 @@ class Scores:
         for number, guide in enumerate(self._guides):
             scores = guide(scores, Evidence(self, picks, number, logits))
         return scores
+
+
+def _order(row: RequestState) -> WaveOrder:
+    assert isinstance(row.tree, Waves)
+    return row.tree.order
+
+
+class _CellScores(Scores):
+    """Logits are the mean over a cell's readers. Hidden states and attention are those of the first."""
+
+    def _index(self, pick: Pick, branch: int) -> int:
+        return self._offsets[pick.row][branch] + int(_order(pick.row).readers[pick.node + 1, 0])
+
+    def logits(self, picks: Sequence[Pick], branches: Sequence[int] | None = None) -> Tensor:
+        if _order(picks[0].row).heads is None:
+            return super().logits(picks, branches)
+        nodes, heads = [], []
+        for (row, node), branch in zip(picks, branches or [0] * len(picks), strict=True):
+            order = _order(row)
+            assert order.heads is not None
+            nodes.append(self._offsets[row][branch] + order.readers[node + 1])
+            heads.append(order.heads[node + 1])
+        by_head = self.output.logits.unflatten(1, (-1, self.engine.adapter.vocabulary))
+        rows, columns = send(np.array([nodes, heads]), by_head.device)
+        return by_head[rows, columns].float().mean(1).to(self.engine.adapter.device)
 
 
 class Evidence:

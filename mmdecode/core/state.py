@@ -136,7 +136,7 @@ class RequestState:
 
     def tokens_at(self, node: int) -> list[int]:
         """The generated tokens down to `node`. Unlike `tokens`, this is right at a draft or a beam too."""
-        return [*self.settled, *(self.tree.tokens[above] for above in self.tree.path(node))]
+        return [*self.settled, *self.tree.text(node)]
 
     def ending(self, token: int, length: int, stopped: bool) -> str:
         """Why an output of `length` tokens is over after `token`; empty if it goes on."""

@@ -5,6 +5,7 @@ from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 TRUNK = -1  # the parent of top-level nodes: the last settled token, or the end of the prompt
 
@@ -17,6 +18,7 @@ class Tree:
         self.parents: list[int] = []
         self.depths: list[int] = []
         self.cached = 0
+        self.stores = True  # whether the new nodes' keys and values will be needed after their pass
         self._lineages: list[int] = []  # bit i is set if node i is this node or an ancestor
         self._children: dict[tuple[int, int], int] = {}
 
@@ -59,6 +61,18 @@ class Tree:
             nodes.append(node)
             node = self.parents[node]
         return nodes[::-1]
+
+    def text(self, node: int) -> list[int]:
+        """The tokens from the top down to `node`."""
+        return [self.tokens[above] for above in self.path(node)]
+
+    def inputs(self, nodes: range) -> Sequence[int] | Tensor:
+        """What the decoder is fed for these nodes: ids, or embeddings [nodes, d]."""
+        return self.tokens[nodes.start : nodes.stop]
+
+    def parts(self, size: int) -> list[range]:
+        """The cached nodes in runs of about `size`, of which none sees a later one."""
+        return [range(start, min(start + size, self.cached)) for start in range(0, self.cached, size)]
 
     def lineage(self, leaves: Sequence[int]) -> list[int]:
         """`leaves` and all their ancestors, in order."""

@@ -117,7 +117,7 @@ class Executor:
         if self._divides and segment.resume_at is None:
             cut = min(stop, branch.computed + self.config.prefill_tokens)
             _, stop = block_around(segment.layout.blocks.numpy(), cut)
-        room = group.request.max_new_tokens * group.methods.search.width
+        room = group.methods.search.cache_room(group.row)
         return PrefillItem(branch.seq, segment, stop, room, group.methods.prompt_taps, branch.edits)
 
     def prompt_scores(self, groups: Sequence[SequenceGroup]) -> Scored:
@@ -177,8 +177,8 @@ class Executor:
             self.runner.decode(self._items(group, chain, None))
             for seq in _sequences(group):
                 self.runner.keep(seq, range(len(chain)), settle=len(chain))
-        for start in range(0, row.tree.cached, _REPLAY_TOKENS):
-            self.runner.decode(self._items(group, row.tree, range(start, min(start + _REPLAY_TOKENS, row.tree.cached))))
+        for nodes in row.tree.parts(_REPLAY_TOKENS):
+            self.runner.decode(self._items(group, row.tree, nodes))
 
     # Leaving
 

@@ -16,6 +16,7 @@ from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.runner.interface import ModelRunner
 from mmdecode.search.beam import BeamSearch
 from mmdecode.search.sampler import TreeSampler
+from mmdecode.search.waves import WaveSampler
 
 _ALWAYS = "guides such as VCD, RITUAL, ICD, M3ID, DeCo and DoLa; guards; beam search"
 _METHODS_THAT_NEED = {
@@ -123,11 +124,15 @@ class MethodGroup:
         _at_most_one([method for method, _ in offers], "each replace the search")
         if offers:
             owner, search = offers[0][0].name, offers[0][1]
+        elif context.adapter.draws_in_waves:
+            owner, search = type(context.adapter).__name__, WaveSampler()
         else:
             owner, search = "beam search", BeamSearch(context.beams) if width > 1 else TreeSampler(context)
         _check_support(owner, {Feature.ATTENTION} if search.watches else set(), runner)
 
-        if width > 1 or not isinstance(search, TreeSampler):
+        if context.adapter.draws_in_waves or isinstance(search, WaveSampler):
+            self._check_waves(owner, search)
+        elif width > 1 or not isinstance(search, TreeSampler):
             rival = "beam search" if width > 1 else owner
             if walker := next((method for method in self.methods if isinstance(method, Drafter | Guard)), None):
                 verb = "drafts" if isinstance(walker, Drafter) else "checks text"
@@ -135,6 +140,17 @@ class MethodGroup:
                     f"{walker.name} {verb} for greedy decoding and sampling, not for {rival}. Leave one of them out."
                 )
         return search
+
+    def _check_waves(self, owner: str, search: Search) -> None:
+        rivals = [method.name for method in self.methods if isinstance(method, Drafter | Guard)]
+        rivals += ["Beam search"] * (self.context.beams.width > 1)
+        if not isinstance(search, WaveSampler):
+            rivals.append(owner)
+            owner = type(self.context.adapter).__name__
+        if rivals:
+            raise UnsupportedError(
+                f"{rivals[0]} is for decoding token by token, and {owner} draws many tokens a pass. Leave it out."
+            )
 
 
 def _edited_layers(method: Intervention, depth: int) -> frozenset[int]:

@@ -95,7 +95,7 @@ class SequenceGroup:
     def final_tokens(self) -> int:
         """How many can no longer be taken back."""
         row = self.row
-        if self.is_over and row.error is None:
+        if (self.is_over and row.error is None) or not self.methods.search.takes_back:
             return len(row.tokens)
         return min([len(row.tokens), row.trunk + 1, *self.guards.accepted])
 

@@ -1,4 +1,4 @@
-"""The guides of image generators."""
+"""What `draw` adds to a request's methods."""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from mmdecode.adapters.generators.base import CONTINUOUS, Frame, Generator, PicturePrompt, TokenGenerator
+from mmdecode.core.context import MethodContext
 from mmdecode.core.host import send
-from mmdecode.core.method import Guide
+from mmdecode.core.method import Guide, Method, Search
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
+from mmdecode.core.waves import UNKNOWN, Numbers
 from mmdecode.errors import require
+from mmdecode.search.waves import WaveSampler
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,8 @@ class CFG(Guide):
 
     Ho and Salimans 2022, arXiv 2207.12598. `draw` adds it by itself, and takes its settings as `guidance` and
     `negative_prompt`. `scale` defaults to the model's own; 1 is no guidance, and runs no second branch. `negative`
-    is a text or class to move away from instead.
+    is a text or class to move away from instead. On VAR, guidance rises from 1 at the first scale to `scale` at
+    the last.
     """
 
     runs_on: ClassVar[tuple[str, ...]] = ("image", CONTINUOUS)
@@ -52,23 +56,44 @@ class CFG(Guide):
 
     def guide(self, scores: Tensor, evidence: Evidence) -> Tensor:
         assert self.scale is not None
-        return scores.add(evidence.logits - evidence.branches[0], alpha=self.scale - 1)
+        generator, lead = evidence.picks[0].row.engine.adapter, evidence.logits - evidence.branches[0]
+        assert isinstance(generator, TokenGenerator)
+        if (shares := generator.guidance_shares(evidence.positions)) is not None:
+            lead *= send(shares, lead.device)[:, None]
+        return scores.add(lead, alpha=self.scale - 1)
 
 
 class Framing(Guide):
-    """Allows only codes in the grid, and only its marker elsewhere. It goes last, so that no guide meets -inf."""
+    """Allows only codes in the grid, and only its marker or its given token elsewhere.
+
+    It goes last, so that no guide meets -inf.
+    """
 
     runs_on = ("image",)
 
-    def __init__(self, frame: Frame, generator: TokenGenerator) -> None:
-        self.frame = frame
+    def __init__(self, frame: Frame, generator: TokenGenerator, given: Numbers | None = None) -> None:
+        self.frame, self.given = frame, given
         self.barred = torch.ones(generator.vocabulary, dtype=torch.bool, device=generator.device)
         self.barred[send(frame.codes, generator.device)] = False
 
+    def _forced(self, position: int) -> int | None:
+        if self.given is not None and position < len(self.given) and self.given[position] != UNKNOWN:
+            return int(self.given[position])
+        return self.frame.marker(position)
+
     def guide(self, scores: Tensor, evidence: Evidence) -> Tensor:
         scores = scores.masked_fill(self.barred, -torch.inf)
-        for index, marker in enumerate(map(self.frame.marker, evidence.positions)):
-            if marker is not None:
+        for index, token in enumerate(map(self._forced, evidence.positions)):
+            if token is not None:
                 scores[index] = -torch.inf
-                scores[index, marker] = 0
+                scores[index, token] = 0
         return scores
+
+
+class InWaves(Method):
+    """Takes in each run of given tokens with one pass."""
+
+    runs_on = ("image",)
+
+    def search(self, engine: MethodContext) -> Search:
+        return WaveSampler()

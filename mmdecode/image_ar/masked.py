@@ -27,11 +27,18 @@ class Iteration(NamedTuple):
     guidance: float
 
 
-def plan(places: int, iterations: int, guidance: float) -> list[Iteration]:
-    """The masked share falls along a cosine, and guidance rises with the filled one."""
-    steps, masked = [], places
+class Given(NamedTuple):
+    """Part of a picture, in raster order."""
+
+    tokens: Tensor  # [places, channels]
+    is_known: Tensor  # [places]
+
+
+def plan(places: int, iterations: int, guidance: float, known: int = 0) -> list[Iteration]:
+    """The masked share falls along a cosine, and guidance rises with the filled one. `known` places come first."""
+    steps, masked = [], places - known
     for index in range(1, iterations + 1):
-        left = max(1, min(masked - 1, math.floor(places * math.cos(math.pi / 2 * index / iterations))))
+        left = max(1, min(masked - 1, math.floor((places - known) * math.cos(math.pi / 2 * index / iterations))))
         scale = 1 + (guidance - 1) * (places - left) / places
         steps.append(Iteration(places - masked, places - left if index < iterations else places, scale))
         masked = left
@@ -72,6 +79,7 @@ class Sampling:
     temperature: float
     negative: int | None  # the label of the second branch, if there is one
     sampler: Sampler | None = None
+    given: Given | None = None
 
 
 class Canvas:
@@ -82,8 +90,10 @@ class Canvas:
         negatives = [] if sampling.negative is None else [sampling.negative] * len(labels)
         self.labels, self.branches = send([*labels, *negatives], self.device), 2 if negatives else 1
         places, cpu = sampling.iterations[-1].stop, torch.device("cpu")
-        self.order = noise.uniform([noise.derive(seed, "order") for seed in seeds], places, cpu).argsort(stable=True)
-        self.tokens = torch.zeros(len(labels), places, sampling.generator.channels, device=self.device)
+        given = sampling.given or Given(torch.zeros(places, sampling.generator.channels), torch.zeros(places).bool())
+        ranks = noise.uniform([noise.derive(seed, "order") for seed in seeds], places, cpu)
+        self.order = ranks.masked_fill(given.is_known.to(cpu), -1).argsort(stable=True)
+        self.tokens = send((given.tokens * given.is_known[:, None]).float().to(cpu)[self.order], self.device)
         self.passes = 0
         self._counts: dict[str, Tensor] = {}
 

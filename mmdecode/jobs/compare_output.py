@@ -41,8 +41,8 @@ class Places:
         return self.folder / "results.json"
 
     def check(self) -> None:
-        _check_replaceable(self.page, report.SIGNATURE)
-        _check_replaceable(self.results, b'"headline":')
+        check_replaceable(self.page, report.SIGNATURE)
+        check_replaceable(self.results, b'"headline":')
 
     def save(self, result: dict[str, Any], scorer: Benchmark, sets: Sequence[Answers], gallery: int) -> None:
         """Adds to `result` the hashes of its tables and plot, and notes on those that were not written."""
@@ -74,7 +74,7 @@ class Places:
         return {}
 
 
-def _check_replaceable(path: Path, signature: bytes) -> None:
+def check_replaceable(path: Path, signature: bytes) -> None:
     if path.exists():
         require(path.is_file(), f"{path} must be a regular file.")
         with path.open("rb") as file:

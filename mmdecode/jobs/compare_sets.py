@@ -109,7 +109,7 @@ def contenders(
     With `imported` answers to compare it with, the baseline is enough.
     """
     lineup = _Lineup(common, options)
-    asked = [(lineup.add_set(name, own, changes), own, changes) for name, own, changes in _parse(sets)]
+    asked = [(lineup.add_set(name, own, changes), own, changes) for name, own, changes in parse_sets(sets, OPTIONS)]
     differs = any(not contender.equals(lineup.baseline) for contender in lineup.found)
     require(differs or imported, "Give at least one set that differs from the baseline, as in --with vcd.")
     for contender, own, changes in asked if controls else ():
@@ -232,13 +232,14 @@ def _swept(sets: Sets) -> Iterator[tuple[str | None, list[Any]]]:
             yield f"{name} ({', '.join(choices)})" if name and choices else name, [part for part, _ in combination]
 
 
-def _parse(sets: Sets) -> Iterator[tuple[str, list[Method], dict[str, Any]]]:
+def parse_sets(sets: Sets, known: Mapping[str, type]) -> Iterator[tuple[str, list[Method], dict[str, Any]]]:
+    """Each set's name, methods and options. `known` has the type of each option that a set may have."""
     for given, parts in _swept(sets):
         names, methods, options = [], [], {}
         for part in parts:
             for piece in specs.split(part) if isinstance(part, str) else [part]:
                 if isinstance(piece, Mapping) or (isinstance(piece, str) and _OPTION.match(piece)):
-                    own = dict(_options(piece))
+                    own = dict(_options(piece, known))
                     options.update(own)
                     names += [
                         f"{key}={value:g}" if type(value) is float else f"{key}={value}" for key, value in own.items()
@@ -256,7 +257,7 @@ def _refuse_answer_file(piece: object) -> None:
     require(not is_file, f"{piece} is not a method. Give a file of answers with --answers.")
 
 
-def _options(piece: str | Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _options(piece: str | Mapping[str, Any], known: Mapping[str, type]) -> Iterator[tuple[str, Any]]:
     pairs: Iterable[tuple[str, Any]]
     if isinstance(piece, str):
         parts = (part.partition("=") for part in split_settings(piece))
@@ -266,12 +267,12 @@ def _options(piece: str | Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in pairs:
         key = name.strip().replace("-", "_")
         require(key not in ("seed", "seeds"), "A seed is no option of a set. Repeat the sets with --seeds.")
-        if key not in OPTIONS:
-            raise unknown("option of a set", key, OPTIONS)
+        if key not in known:
+            raise unknown("option of a set", key, known)
         try:
-            yield key, _TRUTH[value.lower()] if OPTIONS[key] is bool else OPTIONS[key](value)
+            yield key, _TRUTH[value.lower()] if known[key] is bool else known[key](value)
         except (ValueError, KeyError):
-            raise MMDecodeError(f"{key} must be of type {OPTIONS[key].__name__}, not {value!r}.") from None
+            raise MMDecodeError(f"{key} must be of type {known[key].__name__}, not {value!r}.") from None
 
 
 def _short(method: Method) -> str:

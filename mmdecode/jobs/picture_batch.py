@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mmdecode.core.approximation import EXACT
 from mmdecode.defaults import DEFAULT_PAINTER
 from mmdecode.errors import MMDecodeError, require, warn
 from mmdecode.jobs.locking import locked
@@ -22,8 +24,8 @@ if TYPE_CHECKING:
     from mmdecode.api.drawing import Picture
     from mmdecode.api.painter import Painter
 
-_OF_LOADING = ("device", "dtype", "vae")
-_ONLY_SPEED = ("device", "batch_size", "compile", "runtime", "draft")
+_OF_LOADING = ("device", "dtype", "vae", "fast")
+_ONLY_SPEED = ("device", "batch_size", "compile", "runtime", "draft", "on_preview")
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,14 @@ def draw_batch(
 
     A record may have its own `name`, `seed`, `guidance`, `negative_prompt` and `size`. The folder's `metadata.jsonl`
     lists the pictures. If `output` ends in `.png`, it is their contact sheet, and they lie beside it. `model` is a
-    name, a folder or a loaded model; the other keywords are `device`, `dtype`, `vae` and the options of `Painter`.
+    name, a folder or a loaded model; the other keywords are `device`, `dtype`, `vae`, `fast` and the options of
+    `Painter`.
     """
     require(isinstance(count, int) and count > 0, "count must be a whole number, 1 or more.")
     orders = read_orders(prompts, prompt_field, prompt_template, limit, warn)
     total = len(orders) * count
     require(total <= MAX_PICTURES, f"That is {total:,} pictures, and the limit for one batch is {MAX_PICTURES:,}.")
+    options["fast"] = options.get("fast") or None  # so that an exact picture is known by the same key either way
     given = {name: value for name, value in options.items() if value is not None}
     batch = _Batch(orders, count, seed, model, methods, given, overwrite)
     target = batch.free_name() if output is None else Path(output).expanduser()
@@ -93,15 +97,26 @@ class _Batch:
         self.options["methods"] = resolve(methods)
         is_named = isinstance(model, str | os.PathLike)
         require(is_named or hasattr(model, "draw_each"), "model must be a name, a folder or an image generator.")
-        require(is_named or not self.loading, "device, dtype and vae are for loading a model, and this one is loaded.")
+        require(is_named or not self.loading, "device, dtype, vae and fast are for loading, and this model is loaded.")
         self.described = {
             "temperature": 1.0,
             **{name: value for name, value in options.items() if name not in _ONLY_SPEED},
             "model": os.path.normpath(model if isinstance(model, str | os.PathLike) else str(model.generator.source)),
             "methods": [*map(stored_key, self.options["methods"])],
         }
+        self._describe_start()
+        if not is_named and getattr(getattr(model, "generator", None), "approximation", EXACT) != EXACT:
+            self.described["fast"] = True
         self.index: PictureIndex | None = None
         self.records: dict[int, Mapping[str, Any]] = {}  # of the pictures that are saved, by their places
+
+    def _describe_start(self) -> None:
+        """A picture to start from is known by its pixels, not by its file's name."""
+        from mmdecode.utils.images import open_image
+
+        for name in self.options.keys() & {"image", "mask"}:
+            opened = self.options[name] = open_image(self.options[name])
+            self.described[name] = (opened.size, hashlib.sha256(opened.tobytes()).hexdigest())
 
     def _wanted(self, output: Path, in_folder: bool = False) -> list[Wanted]:
         return wanted_pictures(self.orders, self.count, output, in_folder, self.seed, self.described)

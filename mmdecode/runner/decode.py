@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -20,6 +20,7 @@ from torch import Tensor
 from mmdecode.core.host import send
 from mmdecode.core.model import Adapter, Readings, Rotary
 from mmdecode.runner import attention
+from mmdecode.runner.conditions import Conditions
 from mmdecode.runner.interface import DecodeItem, Place
 from mmdecode.runner.kv_cache import CacheSlot, KVCache, Pool, aligned, bucket
 from mmdecode.runner.masks import Places, visibility
@@ -163,6 +164,7 @@ class DecodeContext:
 
     def __init__(self, adapter: Adapter, tables: RotaryTables, cache: KVCache, items: Sequence[DecodeItem]) -> None:
         self.items = items
+        self.stores = items[0].stores  # the same for all
         self.sequences = [cache.sequences[item.seq] for item in items]
         self.attention: dict[int, Tensor] = {}
         self.readings: Readings = {}
@@ -209,7 +211,7 @@ class DecodeContext:
             yield by_window[window]
 
     def _visible(self, group: LayerGroup, window: int | None) -> NDArray[np.bool_]:
-        """[T, width]: a node sees its sequence's settled tokens, its ancestors and itself."""
+        """[T, width]: a node sees its sequence's settled tokens, and the nodes that its item names."""
         static_width = max(slot.pool.capacity for slot in group.slots) if self.packing.static else 0
         width = max(static_width, aligned(int(group.entries.max()) + 1))
         visible = np.zeros((self.packing.counts.sum(), width), np.bool_)
@@ -243,10 +245,16 @@ class DecodeContext:
     def rotary(self, layer: int) -> Rotary | None:
         return self.metadata[layer].rotary
 
+    @cached_property
+    def conditions(self) -> Conditions:
+        return Conditions([sequence.condition for sequence in self.sequences], self.packing.counts.tolist())
+
     def fusable(self, layer: int) -> AttentionMetadata | None:
-        return None if layer in self.written_out else self.metadata[layer]
+        return None if layer in self.written_out or not self.stores else self.metadata[layer]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if not self.stores:
+            return self._attend_unstored(layer, query, key, value, scale)
         metadata = self.metadata[layer]
         rectangles = metadata.arrange()
         kv_heads, group = key.shape[1], query.shape[1] // key.shape[1]
@@ -271,6 +279,20 @@ class DecodeContext:
         if layer in self.written_out:
             self._attend_written_out(layer, query, scale, mixed)
         return mixed.flatten(1)
+
+    def _attend_unstored(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Each sequence's keys and values are joined to the new ones for this layer alone."""
+        metadata, parts = self.metadata[layer], []
+        entry = torch.stack([key, value]).transpose(1, 2)  # [2, kv heads, T, size]
+        for number, slot in enumerate(metadata.group.slots):
+            rows = self.packing.rows(number)
+            held = slot.store[layer - slot.pool.layers.start, :, :, : metadata.group.entries[rows.start]]
+            keys, values = torch.cat([held, entry[:, :, rows]], 2)[:, None]
+            width = keys.shape[2]
+            mask = None if metadata.visible[rows, :width].all() else metadata.mask[rows, :width]
+            mixed = attention.fused(query[rows].transpose(0, 1)[None], keys, values, mask, scale)
+            parts.append(mixed[0].transpose(0, 1))
+        return torch.cat(parts).flatten(1)
 
     def _attend_written_out(self, layer: int, query: Tensor, scale: float, mixed: Tensor) -> None:
         """Work out again, into `mixed`, the sequences whose scores are edited, read or watched."""

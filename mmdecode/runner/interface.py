@@ -65,9 +65,10 @@ class DecodeItem:
     seq: SeqId
     inputs: Sequence[int] | Tensor  # ids, or embeddings [new nodes, d]
     depths: Sequence[int]  # of all nodes; 0 directly below the settled tokens
-    visible: NDArray[np.bool_]  # [new nodes, all nodes]: each one's ancestors and itself
+    visible: NDArray[np.bool_]  # [new nodes, all nodes]: in a tree, each one's ancestors and itself
     edits: Sequence[Edit] = ()
     watches: Collection[int] = ()  # layers whose attention weights are wanted
+    stores: bool = True  # False keeps the new nodes out of the cache, and the sequence as it was
 
     @classmethod
     def of(
@@ -79,10 +80,9 @@ class DecodeItem:
         watches: Collection[int] = (),
     ) -> DecodeItem:
         """For some `nodes` of a tree; by default, those that are not cached."""
-        if nodes is None:
-            return cls(seq, tree.tokens[tree.cached :], list(tree.depths), tree.visibility(), edits, watches)
-        tokens = tree.tokens[nodes.start : nodes.stop]
-        return cls(seq, tokens, tree.depths[: nodes.stop], tree.visibility(nodes), edits, watches)
+        nodes = range(tree.cached, len(tree)) if nodes is None else nodes
+        stores = tree.stores or bool(edits)  # an edit reads its keys from the cache
+        return cls(seq, tree.inputs(nodes), tree.depths[: nodes.stop], tree.visibility(nodes), edits, watches, stores)
 
 
 @dataclass(frozen=True, eq=False)

@@ -89,6 +89,7 @@ class CachedSequence:
     slots: list[CacheSlot] = field(default_factory=list)  # in the order of their layers
     layouts: list[Layout] = field(default_factory=list)  # per layer, of the prompt's entries
     states: dict[int, Tensor] = field(default_factory=dict)  # [prompt tokens so far, d] for tapped layers
+    condition: Tensor | None = None  # the prompt's
 
     def entries(self, slot: CacheSlot) -> int:
         return self.length + self.nodes - slot.dropped

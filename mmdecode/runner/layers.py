@@ -45,8 +45,22 @@ class LayerRunner(ModelRunner):
         return self.runtime.rounds_prompts and not any(edit.is_private for edit in item.edits)
 
     def decode(self, items: Sequence[DecodeItem], taps: Collection[int] = ()) -> PassOutput:
+        if len({item.stores for item in items}) == 1:
+            return self._decode(items, taps)
+        # Those that store nothing go first, so that an error in the others leaves all as they were.
+        outputs: list[Output] = []
+        starts: dict[DecodeItem, int] = {}
+        for stores in (False, True):
+            own = [item for item in items if item.stores == stores]
+            before, result = sum(len(output.logits) for output in outputs), self._decode(own, taps)
+            starts |= {item: before + start for item, start in zip(own, result.starts, strict=True)}
+            outputs.append(result.output)
+        return PassOutput(Output.join(outputs), [starts[item] for item in items])
+
+    def _decode(self, items: Sequence[DecodeItem], taps: Collection[int]) -> PassOutput:
         sequences = self.cache.sequences
-        self.cache.prepare({item.seq: len(item.inputs) for item in items})
+        stored = {item.seq: len(item.inputs) if item.stores else 0 for item in items}
+        self.cache.prepare(stored)
         # In the order of their lanes, the tokens usually form attention's rectangle as they are.
         ordered = sorted(items, key=lambda item: sequences[item.seq].slots[0].lane)
         context = DecodeContext(self.adapter, self._tables, self.cache, ordered)
@@ -55,8 +69,8 @@ class LayerRunner(ModelRunner):
         with self._kernels:
             output = step(self.runtime, context.hidden, context, taps)
         output.readings = context.readings
-        for item in items:
-            sequences[item.seq].nodes += len(item.inputs)
+        for seq, nodes in stored.items():
+            sequences[seq].nodes += nodes
         starts = dict(zip(ordered, context.packing.starts.tolist(), strict=True))
         return PassOutput(output, [starts[item] for item in items])
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -20,6 +20,7 @@ from mmdecode.core.model import Output, Readings, Rotary, Runtime
 from mmdecode.core.prompt import Layout
 from mmdecode.core.prompt_state import PromptState
 from mmdecode.runner import attention
+from mmdecode.runner.conditions import Conditions
 from mmdecode.runner.interface import Edit, Place, PrefillItem
 from mmdecode.runner.kernels import flash
 from mmdecode.runner.kv_cache import KVCache
@@ -194,12 +195,17 @@ class PrefillContext:
             sequence.length += chunk.entering
             sequence.prompt_tokens = chunk.prompt_tokens
             sequence.room = chunk.item.room
+            sequence.condition = chunk.prompt.prefix.condition
             sequence.layouts = list(chunk.prompt.layouts)
             sequence.states = dict(chunk.prompt.states)
             if not chunk.start:
                 self.cache.store(sequence, chunk.prompt.entries, chunk.coming)
 
     # What the layers call.
+
+    @cached_property
+    def conditions(self) -> Conditions:
+        return Conditions([chunk.prompt.prefix.condition for chunk in self.chunks], self._sizes)
 
     def rotary(self, layer: int) -> Rotary | None:
         window = self.runtime.window(layer)

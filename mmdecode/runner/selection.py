@@ -27,7 +27,7 @@ _TESTED = frozenset(
 
 def make_runner(adapter: Adapter, runtime: Runtime | str = "auto", compile: bool = False) -> ModelRunner:
     runner = _runner(adapter, runtime, compile)
-    if adapter.approximation.decoder_precision and not runner.runtime.rounds_prompts:
+    if adapter.approximation.decoder_precision and not runner.runtime.precision:
         raise NoInt8DecoderError(f"it needs the tuned runtime, uncompiled, and this would be {runner.runtime.name}")
     return runner
 

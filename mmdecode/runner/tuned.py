@@ -169,6 +169,7 @@ class Tuned(StackRuntime):
         if packs and not compile and not int8:
             kernel = kernel_for([*stack.layers, stack.head])
         self.rounds_prompts = int8
+        self.precision = INT8 if int8 else None
         self.name = f"tuned/{'compiled' if compile else kernel}"
         self.static = compile
         self._layers: list[_Layer] = [packed(layer, kernel, lambda own: _Layer(own, kernel)) for layer in stack.layers]

@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import Any
 
 from mmdecode.adapters.generators.base import Condition, TokenGenerator
-from mmdecode.api.drawing import CausalDrawing, Drawing, Picture
+from mmdecode.api.drawing import CausalDrawing, Drawing, Picture, drawing_of
 from mmdecode.api.painter import Painter
 from mmdecode.api.vlm import VLM
 from mmdecode.core.outputs import RequestOutput
@@ -55,7 +55,8 @@ class PictureBackend(Backend):
 
     async def generate(self, raw: bytes, holdings: AsyncExitStack) -> dict[str, Any]:
         body, condition, drawing = await self.aside(self._check, raw)
-        draw = self._in_engine if isinstance(drawing, CausalDrawing) else self._in_own_loop
+        has_one_engine = isinstance(drawing, CausalDrawing) and drawing.handover is None
+        draw = self._in_engine if has_one_engine else self._in_own_loop
         pictures = await draw(drawing, condition, self.seeds(body), holdings)
         encoded = [await self.aside(_encoded, picture, body.output_format) for picture in pictures]
         return {"created": int(time.time()), "output_format": body.output_format, "data": encoded}
@@ -82,7 +83,7 @@ class PictureBackend(Backend):
         config = self.config
         methods = self.policy.methods(model, asked)
         fixed = {"draft": config.draft, "compile": config.compile, "batch_size": config.batch_size}
-        return Drawing.of(self.generator, {**dict(options), **fixed, "methods": methods})
+        return drawing_of(self.generator, {**dict(options), **fixed, "methods": methods})
 
     async def _in_engine(
         self, drawing: Drawing, condition: Condition, seeds: Sequence[int], holdings: AsyncExitStack
@@ -101,7 +102,7 @@ class PictureBackend(Backend):
     async def _in_own_loop(
         self, drawing: Drawing, condition: Condition, seeds: Sequence[int], holdings: AsyncExitStack
     ) -> list[Picture]:
-        """A masked generator takes one request at a time. One that is abandoned ends at its next pass."""
+        """What does not run on our engine takes one request at a time. One that is abandoned ends at its next pass."""
         is_over = threading.Event()
         holdings.callback(is_over.set)
 

@@ -12,7 +12,7 @@ from mmdecode.server.config import ServerConfig
 from mmdecode.server.errors import ApiError
 from mmdecode.server.protocol import MAX_BEAMS
 
-_LOADING = frozenset({"path", "model", "scorer", "saliency", "draft"})  # settings that name a file or a hub model
+_LOADING = frozenset({"path", "model", "scorer", "saliency", "draft", "refiner"})  # they name a file or a hub model
 _MAX_METHODS, _MAX_SPEC, _MAX_ITEMS = 6, 1000, 256
 _MOST = 1000  # for any number but these, which multiply a request's work or memory
 _OWN_MOST = {

@@ -12,6 +12,10 @@ import mmdecode as mm
 from mmdecode.adapters.generators.autoencoders import GreyLevels, GreyPatches
 from mmdecode.adapters.generators.llamagen import ClassEmbedding, LlamaGen, LlamaGenNetwork
 from mmdecode.adapters.generators.mar import MAR, MARNetwork
+from mmdecode.adapters.generators.nar import NAR
+from mmdecode.adapters.generators.quantiser import Quantiser
+from mmdecode.adapters.generators.var import VAR
+from mmdecode.adapters.generators.var_network import VARNetwork
 from tests.support import tiny
 
 
@@ -79,6 +83,18 @@ def imagegpt():
 def llamagen(grid=10):
     network = LlamaGenNetwork(ClassEmbedding(10, 64), codes=48, grid=grid, width=64, inner=96, depth=2, heads=4)
     return mm.wrap(LlamaGen(randomise(network), GreyLevels(48)))
+
+
+def nar(grid=6):
+    sizes = {"width": 64, "inner": 96, "depth": 3, "heads": 4}
+    network = LlamaGenNetwork(ClassEmbedding(10, 64), codes=48, grid=grid, two_heads=True, **sizes)
+    return mm.wrap(NAR(randomise(network), GreyLevels(48)))
+
+
+def var(seed=0, **changes):
+    sizes = {"classes": 10, "sides": (1, 2, 3, 5, 7), "codes": 48, "channels": 1, "width": 64, "depth": 2, "heads": 4}
+    network = randomise(VARNetwork(**{**sizes, **changes}), seed)
+    return mm.wrap(VAR(network, Quantiser.of_grey_levels(network.head.out_features), GreyPatches(1)))
 
 
 def mar(seed=0, **changes):

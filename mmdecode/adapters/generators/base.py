@@ -7,13 +7,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from mmdecode.adapters.generators.frames import Frame as Frame
+from mmdecode.adapters.generators.frames import PicturePrompt as PicturePrompt
+from mmdecode.adapters.generators.frames import Pyramid
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt
+from mmdecode.core.waves import UNKNOWN, WaveOrder, Waves
 from mmdecode.defaults import MAX_PROMPT_CHARACTERS
 from mmdecode.errors import MMDecodeError, UnsupportedError, require, require_unicode, unknown
 from mmdecode.runner.stack import home
@@ -25,37 +30,16 @@ Condition = str | int | None  # a text, a class number, or nothing
 Size = tuple[int, int]  # width and height in pixels
 
 CONTINUOUS = "continuous-token image"
+DISTILLED = "distilled image"
+NOT_ROUNDED = (
+    "fast and the precisions are for answering, and for drawing with VAR, NAR and LlamaGen. To draw sooner with this "
+    "model, use methods='jacobi' if its tokens are discrete."
+)
 
 
-@dataclass(frozen=True)
-class Frame:
-    """Where a picture's tokens go: a grid in raster order, and the markers that the model expects around it."""
-
-    rows: int
-    columns: int
-    codes: Sequence[int]  # the ids that may fill the grid
-    row_end: tuple[int, ...] = ()
-    end: tuple[int, ...] = ()
-
-    @property
-    def stride(self) -> int:
-        return self.columns + len(self.row_end)
-
-    @property
-    def length(self) -> int:
-        return self.rows * self.stride + len(self.end)
-
-    def marker(self, position: int) -> int | None:
-        """The token that must stand at `position`, if it is no part of the grid."""
-        row, column = divmod(position, self.stride)
-        if row >= self.rows:
-            return self.end[position - self.rows * self.stride]
-        return self.row_end[column - self.columns] if column >= self.columns else None
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class PicturePrompt(Prompt):
-    frame: Frame
+def greyed(pixels: Tensor, missing: Tensor) -> Tensor:
+    """`pixels` [channels, height, width], grey in the cells that are `missing` [rows, columns]."""
+    return pixels.masked_fill(F.interpolate(missing[None, None].float(), pixels.shape[1:])[0].to(pixels) > 0, 0.5)
 
 
 @cache
@@ -67,9 +51,10 @@ def _imagenet() -> dict[str, int]:
 
 
 class Generator(ABC):
-    """What generators of discrete and of continuous tokens have in common."""
+    """What all generators have in common."""
 
     makes: ClassVar[str]
+    refused_options: ClassVar[tuple[str, ...]] = ("split", "restart", "sides")  # of a checkpoint
 
     takes: Literal["text", "class", "nothing"] = "nothing"
     classes = 0
@@ -92,6 +77,14 @@ class Generator(ABC):
             size == self.size,
             f"This model draws {self.size[0]}x{self.size[1]} pixels only, not {size[0]}x{size[1]}. Leave the size out.",
         )
+
+    def grid_of(self, pixels: Tensor) -> Tensor:
+        """The tokens [rows, columns, ...] of a picture [3, height, width] from 0 to 1, to continue it or fill it in."""
+        raise UnsupportedError(f"{type(self).__name__} cannot start from a picture. Leave the image out.")
+
+    def rounded(self, precision: str) -> Self:
+        """The same model with its weights rounded to `precision`, or for "auto" to whatever is quickest here."""
+        raise UnsupportedError(NOT_ROUNDED)
 
     def condition(self, prompt: Any) -> Condition:
         """`prompt` in the form that this model takes, or an error that says what it takes."""
@@ -129,7 +122,8 @@ class TokenGenerator(Generator, Adapter):
 
     makes: ClassVar[str] = "image"
 
-    top_k = 0  # the cut-off that its authors recommend; 0 for none
+    top_k = 0  # the cut-offs that its authors recommend; 0 for none
+    top_p = 1.0
 
     def frame(self, size: Size) -> Frame:
         self.check_size(size)
@@ -147,6 +141,25 @@ class TokenGenerator(Generator, Adapter):
     def paint(self, tokens: Tensor, frame: Frame) -> Tensor:
         """`tokens` [frame.length] as pixels [1 or 3, height, width] from 0 to 1."""
 
+    def sketch(self, tokens: Tensor, frame: Frame) -> Tensor:
+        """`paint`, where some tokens are still `UNKNOWN`."""
+        grid = frame.grid_of(tokens)
+        missing = grid == UNKNOWN
+        return greyed(self.paint(frame.with_markers(grid.masked_fill(missing, frame.codes[0])), frame), missing)
+
+    def guidance_shares(self, positions: Sequence[int]) -> Sequence[float] | None:
+        """How much of the guidance each of these tokens gets, if not all of it."""
+        return None
+
+    def wave_order(self, frame: Frame) -> WaveOrder:
+        """The order in which it was trained to draw."""
+        return WaveOrder.raster(frame.length)
+
+    def waves(self, prompt: Prompt) -> Waves:
+        if not isinstance(prompt, PicturePrompt):
+            raise MMDecodeError("A picture's request needs the prompt that the generator's `prompt` makes.")
+        return Waves(prompt.order or self.wave_order(prompt.frame), prompt.given)
+
     def prompt(self, condition: Condition, frame: Frame) -> PicturePrompt:
         ids = tuple(self.tokenize(condition, frame))
         if self.context is not None and len(ids) + frame.length - 1 > self.context:
@@ -155,6 +168,44 @@ class TokenGenerator(Generator, Adapter):
                 f"{self.context:,}. Shorten the prompt, or ask for a smaller size if the model has one."
             )
         return PicturePrompt(ids, frame=frame)
+
+
+class ScaleGenerator(TokenGenerator):
+    """Draws a whole scale of a pyramid in each pass."""
+
+    draws_in_waves: ClassVar[bool] = True
+
+    pyramid: Pyramid
+    tuned_as: tuple[str, int] | None = None  # "drafter" or "refiner", and the scales that the pair's drafter draws
+
+    @abstractmethod
+    def sibling(self, name: str) -> ScaleGenerator:
+        """Another checkpoint of this family, on the same device, with the same autoencoder and precision."""
+
+    @abstractmethod
+    def shares_codes(self, other: ScaleGenerator) -> bool:
+        """Whether a token means the same to both."""
+
+
+class DistilledGenerator(Generator):
+    """Maps a Gaussian vector for each token to the whole picture, in one pass."""
+
+    makes: ClassVar[str] = DISTILLED
+    refused_options = ("pixels", "text_encoder")
+
+    takes = "class"
+    length: int  # tokens
+    split: int  # the tokens before this are codes, and the rest are free vectors
+    restart: int  # the first token that a second step draws again
+    codebook: Tensor  # [codes, channels]
+
+    @abstractmethod
+    def predict(self, labels: Tensor, inputs: Tensor, start: int) -> tuple[Tensor, Tensor]:
+        """Each token's logits and vector, from `inputs` [pictures, length, channels] that are noise from `start` on."""
+
+    @abstractmethod
+    def paint(self, vectors: Tensor) -> Tensor:
+        """`vectors` [length, channels] as pixels [3, height, width] from 0 to 1."""
 
 
 @dataclass

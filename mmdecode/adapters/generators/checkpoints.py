@@ -7,7 +7,7 @@ import json
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,14 +32,38 @@ PUBLISHED = {
     "FoundationVision/LlamaGen": "c2i_B_256.pt",
     "peizesun/llamagen_t2i": "t2i_XL_stage2_512.pt",
     "jadechoghari/mar": "mar-base.safetensors",
+    "FoundationVision/var": "var_d16.pth",
+    "Zigeng/VAR_CoDe": "drafter_8.pth",
+    "microsoft/distilled_decoding": "VAR-DD/var-d16.pth",
 }
-_FILES = re.compile(r"(c2i|t2i)_\w+\.(pt|safetensors)|mar-\w+\.safetensors|checkpoint-last\.pth")
-_WRAPPERS = ("model_ema", "model", "module", "state_dict")  # MAR's averaged weights are the ones to sample from
+LLAMAGEN_AUTOENCODER, VAR_AUTOENCODER = "vq_ds16_c2i.pt", "vae_ch160v4096z32.pth"
+# Repositories that build on these models do not repeat their autoencoders.
+_AUTOENCODER_HOMES = {LLAMAGEN_AUTOENCODER: "FoundationVision/LlamaGen", VAR_AUTOENCODER: "FoundationVision/var"}
+_FILES = re.compile(
+    r"(c2i|t2i)_\w+\.(pt|safetensors)|mar-\w+\.safetensors|checkpoint-last\.pth"
+    r"|(var[_-]d|drafter_|refiner_)\d+\.pth|llamagen-\w+\.pt"
+)
+# MAR's and the students' averaged weights are the ones to sample from.
+_WRAPPERS = ("model_ema", "model", "module", "state_dict", "var_wo_ddp")
+_STUDENT_WRAPPERS = ("ema_parameters", "ema")
+
+
+def _listed(keys: Sequence[str]) -> str:
+    return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
 
 
 def require_keys(name: str, missing: Sequence[str]) -> None:
-    more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-    require(not missing, f"The checkpoint {name!r} is missing keys: {', '.join(missing[:3])}{more}.")
+    require(not missing, f"The checkpoint {name!r} is missing keys: {_listed(missing)}.")
+
+
+def refuse_keys(name: str, unused: Collection[str], known: str | None = None) -> None:
+    """A model with more parts would otherwise pass for one without them. `known` keys are those that do no work."""
+    strange = sorted(key for key in unused if not (known and re.fullmatch(known, key)))
+    require(
+        not strange,
+        f"The checkpoint {name!r} has tensors that are no part of this model: {_listed(strange)}. It is probably "
+        "another architecture, and would draw nonsense.",
+    )
 
 
 class Weights(dict[str, Tensor]):
@@ -57,18 +81,46 @@ class Weights(dict[str, Tensor]):
         numbers = (re.match(rf"{re.escape(prefix)}\.(\d{{1,3}})\.", key) for key in self)
         return 1 + max((int(number[1]) for number in numbers if number), default=0)
 
-    def fill(self, module: M, device: torch.device, dtype: torch.dtype | None) -> M:
-        """Give these weights to a module that was built on the meta device."""
+    def renamed(self, changes: Mapping[str, str | Callable[[re.Match[str]], str]]) -> Weights:
+        """With each pattern replaced in every key."""
+        tensors: dict[str, Tensor] = self
+        for pattern, replacement in changes.items():
+            tensors = {re.sub(pattern, replacement, key): value for key, value in tensors.items()}
+        return Weights(tensors, self.path)
+
+    def fill(
+        self,
+        module: M,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        known: str | None = None,
+        in_float32: str | None = None,
+    ) -> M:
+        """Give these weights to a module that was built on the meta device. The last two are patterns of keys."""
         wanted = module.state_dict()
         require_keys(str(self.path), [key for key in wanted if key not in self])
+        refuse_keys(str(self.path), self.keys() - wanted.keys(), known)
+        dtype = dtype or self[next(iter(wanted))].dtype
+        tensors = {}
         for key, like in wanted.items():
             require(
                 self[key].shape == like.shape,
                 f"In {str(self.path)!r}, {key} has the shape {list(self[key].shape)}, not {list(like.shape)}.",
             )
-        dtype = dtype or self[next(iter(wanted))].dtype
-        module.load_state_dict({key: self[key].to(device, dtype, copy=True) for key in wanted}, assign=True)
+            own = torch.float32 if in_float32 and re.match(in_float32, key) else dtype
+            tensors[key] = self[key].to(device, own if like.is_floating_point() else like.dtype, copy=True)
+        module.load_state_dict(tensors, assign=True)
         return module.to(device).eval().requires_grad_(False)
+
+
+def _state_dict(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Out of all that a training run saves."""
+    if isinstance(stored.get("trainer"), Mapping):
+        stored = stored["trainer"]
+    nested = {key: value for key, value in stored.items() if isinstance(value, Mapping)}
+    is_student = any("n_d_embed.weight" in own for own in nested.values())
+    wrappers = (*_STUDENT_WRAPPERS, *_WRAPPERS) if is_student else _WRAPPERS
+    return next((nested[key] for key in wrappers if key in nested), stored)
 
 
 def read(path: Path) -> Weights:
@@ -83,7 +135,7 @@ def read(path: Path) -> Weights:
     except (OSError, RuntimeError, EOFError, ValueError, LookupError, SafetensorError) as error:
         raise MMDecodeError(f"Cannot read the checkpoint {str(path)!r}: {error}") from error
     require(isinstance(stored, Mapping), f"{str(path)!r} holds no state dict.")
-    stored = next((stored[key] for key in _WRAPPERS if isinstance(stored.get(key), Mapping)), stored)
+    stored = _state_dict(stored)
     return Weights({str(key): value for key, value in stored.items() if isinstance(value, Tensor)}, path)
 
 
@@ -96,6 +148,10 @@ class Settings:
     vae: str | None = None  # the autoencoder's file
     pixels: bool = False  # there is no autoencoder: a token is a grey level, or a square patch of them
     text_encoder: str = "google/flan-t5-xl"
+    # Of a student, in scales for VAR's and in tokens for LlamaGen's:
+    split: int | None = None  # how many it draws as codes
+    restart: int | None = None  # how many its second step keeps
+    sides: Sequence[int] | None = None  # of its scales
 
     def updated(self, given: Mapping[str, Any]) -> Settings:
         names = [item.name for item in fields(self)]
@@ -103,6 +159,11 @@ class Settings:
             raise unknown("checkpoint option", min(strange), names)
         for name in given.keys() & {"heads", "grid"}:
             require(given[name] in range(1, 257), f"{name} must be a whole number from 1 to 256.")
+        for name in given.keys() & {"split", "restart"}:
+            require(given[name] in range(1, 2**16), f"{name} must be a whole number, 1 or more.")
+        if (sides := given.get("sides")) is not None:
+            valid = isinstance(sides, list | tuple) and all(type(side) is int and 0 < side <= 256 for side in sides)
+            require(valid, "sides must be a list of whole numbers from 1 to 256.")
         return replace(self, **given)
 
 
@@ -112,6 +173,16 @@ class Checkpoint:
     file: str
     settings: Settings = Settings()
     hub: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def hub_elsewhere(self) -> dict[str, Any]:
+        """The options that also hold for another repository."""
+        return {key: value for key, value in self.hub.items() if key not in ("revision", "subfolder")}
+
+    def check_options(self, family: str, refused: Sequence[str]) -> None:
+        for name in refused:
+            is_default = getattr(self.settings, name) == getattr(Settings(), name)
+            require(is_default, f"{name} does not apply to {self.file}, which is a {family}. Leave it out.")
 
     def weights(self) -> Weights:
         if isinstance(self.home, Path):
@@ -126,8 +197,12 @@ class Checkpoint:
         if self.settings.vae is not None:
             return read(Path(self.settings.vae).expanduser())
         for name in usual:
-            if not isinstance(self.home, Path) or (self.home / name).is_file():
-                return replace(self, file=name).weights()
+            if isinstance(self.home, Path):
+                if (self.home / name).is_file():
+                    return read(self.home / name)
+            else:
+                home = _AUTOENCODER_HOMES.get(name, self.home)
+                return Checkpoint(home, name, hub=self.hub if home == self.home else self.hub_elsewhere).weights()
         raise MMDecodeError(
             f"{self.file} needs its autoencoder. Put {usual[0]} beside it, or name the file with vae= (--vae)."
         )
@@ -176,7 +251,7 @@ def _card(folder: Path) -> Settings:
 
 
 def save(network: nn.Module, folder: Path, **settings: Any) -> None:
-    """Write a LlamaGen or MAR network that you trained to a folder that `mm.load` accepts."""
+    """Write a LlamaGen, NAR, VAR or MAR network that you trained to a folder that `mm.load` accepts."""
     Settings().updated(settings)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(network.state_dict(), folder / _OWN_WEIGHTS)

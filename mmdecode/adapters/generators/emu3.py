@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mmdecode import compat
@@ -56,6 +57,11 @@ class Emu3(Pretrained):
 
     def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
         return choose_runtime(Stack.of(self.decoder, self.model.lm_head), name, compile)
+
+    def grid_of(self, pixels: Tensor) -> Tensor:
+        given = (2 * pixels - 1)[None].to(home(self.model.model.vqmodel))
+        tokens: Tensor = self.model.model.get_image_tokens(given, torch.tensor([pixels.shape[1:]]))
+        return tokens.view(pixels.shape[1] // self.cell, -1)[:, :-1].long()  # each row ends in a marker
 
     def paint(self, tokens: Tensor, frame: Frame) -> Tensor:
         tokens = tokens[None].to(home(self.model.model.vqmodel))

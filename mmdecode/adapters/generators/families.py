@@ -10,7 +10,17 @@ from mmdecode.adapters.generators.pretrained import Pretrained
 from mmdecode.errors import UnsupportedError
 
 PRETRAINED = {"janus": "Janus", "emu3": "Emu3", "imagegpt": "ImageGPT"}  # by transformers' model type
-_BY_KEYS = {"LlamaGen": ("cls_embedding.", "tok_embeddings."), "MAR": ("diffloss.", "z_proj.")}
+CHECKPOINTS = "LlamaGen, NAR, VAR, MAR or Distilled Decoding"
+
+# The module, the class, and how keys begin that it must all have. A family comes before those whose keys it has too.
+_BY_KEYS = (
+    ("students", "VARStudent", ("n_d_embed.", "word_embed.")),
+    ("students", "LlamaGenStudent", ("n_d_embed.",)),
+    ("var", "VAR", (("word_embed.", "lvl_embed."),)),
+    ("nar", "NAR", (("medusa_", "right."),)),
+    ("llamagen", "LlamaGen", (("cls_embedding.", "tok_embeddings."),)),
+    ("mar", "MAR", (("diffloss.", "z_proj."),)),
+)
 
 
 def pretrained(model_type: str) -> type[Pretrained]:
@@ -20,12 +30,13 @@ def pretrained(model_type: str) -> type[Pretrained]:
 
 def from_checkpoint(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None) -> Generator:
     weights = checkpoint.weights()
-    for name, prefixes in _BY_KEYS.items():
-        if any(key.startswith(prefixes) for key in weights):
-            family = getattr(import_module(f"{__package__}.{name.lower()}"), name)
+    for module, name, marks in _BY_KEYS:
+        if all(any(key.startswith(mark) for key in weights) for mark in marks):
+            family = getattr(import_module(f"{__package__}.{module}"), name)
+            checkpoint.check_options(name, family.refused_options)
             generator: Generator = family.load(checkpoint, weights, device, dtype)
             generator.source = f"{checkpoint.home}/{checkpoint.file}"
             return generator
     raise UnsupportedError(
-        f"{checkpoint.file} holds neither LlamaGen nor MAR weights. For a transformers model, name its folder."
+        f"{checkpoint.file} holds no weights of {CHECKPOINTS}. For a transformers model, name its folder."
     )

@@ -76,5 +76,8 @@ class ImageGPT(Pretrained):
             raise UnsupportedError(f"{option} needs a Llama-shaped decoder, which ImageGPT is not. Leave it out.")
         return _Blocks(self.model, packed=name != "portable")
 
+    def grid_of(self, pixels: Tensor) -> Tensor:
+        return torch.cdist(pixels.cpu().permute(1, 2, 0), self.colours[None, : self.vocabulary]).argmin(-1)
+
     def paint(self, tokens: Tensor, frame: Frame) -> Tensor:
         return self.colours[tokens.cpu()].T.unflatten(1, self.grid)

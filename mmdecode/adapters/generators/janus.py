@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mmdecode.adapters.generators.autoencoders import nearest_codes
 from mmdecode.adapters.generators.base import Condition, Frame, PicturePrompt
 from mmdecode.adapters.generators.pretrained import Pretrained
 from mmdecode.core.encoder_cache import EncoderCache
@@ -59,6 +60,13 @@ class Janus(Pretrained):
         norm = nn.Sequential(decoder.norm, head.proj_out, head.activation_fn)
         stack = Stack(decoder.layers, norm, head.vision_head, decoder.rotary_emb, decoder.config)
         return choose_runtime(stack, name, compile)
+
+    def grid_of(self, pixels: Tensor) -> Tensor:
+        # The model's own `encode` takes plain distances, but its codes were learnt, and are decoded, as directions.
+        autoencoder = self.model.model.vqmodel
+        given = (2 * pixels - 1)[None].to(home(autoencoder), autoencoder.dtype)
+        latents = autoencoder.quant_conv(autoencoder.encoder(given))[0].permute(1, 2, 0)
+        return nearest_codes(latents, autoencoder.quantize.embedding.weight)
 
     def paint(self, tokens: Tensor, frame: Frame) -> Tensor:
         pixels: Tensor = self.model.decode_image_tokens(tokens[None].to(home(self.model.model.vqmodel)))[0]

@@ -7,26 +7,30 @@ import re
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, T5EncoderModel
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from mmdecode.adapters.generators.autoencoders import CodeDecoder, GreyLevels, Painting
 from mmdecode.adapters.generators.base import Condition, Frame, PicturePrompt, TokenGenerator
-from mmdecode.adapters.generators.checkpoints import CARD, Checkpoint, Weights
+from mmdecode.adapters.generators.checkpoints import CARD, Checkpoint, Weights, require_keys
+from mmdecode.core.approximation import Approximation
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.host import send
 from mmdecode.core.model import Rotary, Runtime
 from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt
-from mmdecode.errors import MMDecodeError, require
+from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.runner.runtimes import choose_runtime
+from mmdecode.runner.selection import int8_decoder_obstacle
 from mmdecode.runner.stack import Stack
 
 _HEADS = {768: 12, 1024: 16, 1280: 20, 1536: 24, 3200: 32}  # by width
-_CLASSES = "cls_embedding.embedding_table.weight"
+CLASSES = "cls_embedding.embedding_table.weight"
+BUFFERS = r"freqs_cis|causal_mask|layers\.\d+\.attention\.kv_cache\.[kv]_cache"
 _NO_TEXT = -1  # stands for a row of the learnt unconditional caption
 _LAYER_NAMES = {
     "self_attn.o_proj": "attention.wo",
@@ -92,50 +96,77 @@ class LlamaGenNetwork(nn.Module):
         inner: int,
         depth: int,
         heads: int,
+        two_heads: bool = False,
     ) -> None:
+        """With `two_heads` it is a NAR, whose `right` head reads the states before the last block."""
         super().__init__()
         require(width % (4 * heads) == 0, f"A width of {width} cannot have {heads} heads with two-axis positions.")
         sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth, "vocab_size": codes}
         self.llama = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=heads, rms_norm_eps=1e-5))
         self.llama.model.rotary_emb = _GridRotary(condition.length, grid, width // heads)
-        self.cls_embedding, self.grid = condition, grid
+        self.cls_embedding: Any = condition
+        self.grid = grid
+        if two_heads:
+            self.right = nn.ModuleDict({"norm": LlamaRMSNorm(width, 1e-5), "head": nn.Linear(width, codes, False)})
 
 
 def _as_llama(original: Weights, heads: int) -> Weights:
-    names = {"model.embed_tokens": "tok_embeddings", "model.norm": "norm", "lm_head": "output"}
-    weights = {key: value for key, value in original.items() if key.startswith("cls_embedding.")}
+    """Keys that are not known keep their names."""
+    ends = {"norm": "llama.model.norm", "output": "llama.lm_head"}
+    if any(key.startswith("medusa_") for key in original):
+        ends = {"norm": "right.norm", "output": "right.head", **{f"medusa_{old}": new for old, new in ends.items()}}
+    names = {"tok_embeddings": "llama.model.embed_tokens", **ends}
+    weights = Weights(original, original.path)
     for layer in range(original.count("layers")):
-        names |= {f"model.layers.{layer}.{new}": f"layers.{layer}.{old}" for new, old in _LAYER_NAMES.items()}
-        for kind, rows in zip("qkv", original[f"layers.{layer}.attention.wqkv.weight"].chunk(3), strict=True):
+        names |= {f"layers.{layer}.{old}": f"llama.model.layers.{layer}.{new}" for new, old in _LAYER_NAMES.items()}
+        joined = f"layers.{layer}.attention.wqkv.weight"
+        for kind, rows in zip("qkv", original[joined].chunk(3), strict=True):
             if kind != "v":  # the original rotates neighbouring channels, and Llama the two halves of a head
                 rows = rows.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
             weights[f"llama.model.layers.{layer}.self_attn.{kind}_proj.weight"] = rows
-    weights |= {f"llama.{new}.weight": original[f"{old}.weight"] for new, old in names.items()}
-    return Weights(weights, original.path)
+        del weights[joined]
+    require_keys(str(original.path), [f"{old}.weight" for old in names if f"{old}.weight" not in original])
+    for old, new in names.items():
+        weights[f"{new}.weight"] = weights.pop(f"{old}.weight")
+    return weights.renamed({r"^tok_embeddings\.bias": "llama.model.embed_tokens.bias"})  # a student has one
+
+
+def converted(checkpoint: Checkpoint, weights: Weights) -> tuple[Weights, dict[str, Any]]:
+    """Under transformers' names, and the sizes that they give to `LlamaGenNetwork`."""
+    is_converted = "llama.lm_head.weight" in weights
+    codes, width = weights["llama.lm_head.weight" if is_converted else "output.weight"].shape
+    heads = checkpoint.heads(width, _HEADS)
+    weights = weights if is_converted else _as_llama(weights, heads)
+    inner, depth = len(weights["llama.model.layers.0.mlp.up_proj.weight"]), weights.count("llama.model.layers")
+    return weights, {"codes": codes, "width": width, "inner": inner, "depth": depth, "heads": heads}
+
+
+def _grid(checkpoint: Checkpoint, is_nar: bool, by_class: bool) -> int:
+    """Nothing in the weights depends on the resolution. LlamaGen's files have it in their names; NAR's mislead."""
+    if checkpoint.settings.grid:
+        return checkpoint.settings.grid
+    if is_nar and by_class:
+        return 16
+    if named := re.search(r"_(256|384|512)\.", checkpoint.file):
+        return int(named[1]) // 16
+    raise MMDecodeError(f"Give the tokens along a side of {checkpoint.file}'s pictures with grid= or in {CARD}.")
 
 
 def load_network(
     checkpoint: Checkpoint, weights: Weights, device: torch.device, dtype: torch.dtype | None
 ) -> LlamaGenNetwork:
-    converted = "llama.lm_head.weight" in weights
-    codes, width = weights["llama.lm_head.weight" if converted else "output.weight"].shape
-    heads = checkpoint.heads(width, _HEADS)
-    weights = weights if converted else _as_llama(weights, heads)
-    # Nothing in the weights depends on the resolution. The published files have it in their names.
-    named = re.search(r"_(256|384|512)\.", checkpoint.file)
-    grid = checkpoint.settings.grid or (int(named[1]) // 16 if named else None)
-    if grid is None:
-        raise MMDecodeError(f"Give the tokens along a side of {checkpoint.file}'s pictures with grid= or in {CARD}.")
+    weights, sizes = converted(checkpoint, weights)
+    is_nar = "right.head.weight" in weights
     with torch.device("meta"):
         condition: ClassEmbedding | CaptionEmbedding
-        if _CLASSES in weights:
-            condition = ClassEmbedding(len(weights[_CLASSES]) - 1, width)
+        if CLASSES in weights:
+            condition = ClassEmbedding(len(weights[CLASSES]) - 1, sizes["width"])
         else:
             length, features = weights["cls_embedding.uncond_embedding"].shape
-            condition = CaptionEmbedding(length, features, width)
-        inner, depth = len(weights["llama.model.layers.0.mlp.up_proj.weight"]), weights.count("llama.model.layers")
-        network = LlamaGenNetwork(condition, codes=codes, grid=grid, width=width, inner=inner, depth=depth, heads=heads)
-    return weights.fill(network, device, dtype)
+            condition = CaptionEmbedding(length, features, sizes["width"])
+        grid = _grid(checkpoint, is_nar, CLASSES in weights)
+        network = LlamaGenNetwork(condition, grid=grid, two_heads=is_nar, **sizes)
+    return weights.fill(network, device, dtype, known=BUFFERS)
 
 
 class TextEncoder:
@@ -159,6 +190,8 @@ class TextEncoder:
 
 
 class LlamaGen(TokenGenerator):
+    text_top_k = 1000
+
     def __init__(self, network: LlamaGenNetwork, painting: Painting, text: TextEncoder | None = None) -> None:
         super().__init__(network)
         self.llama, self.painting, self.text = network.llama, painting, text
@@ -168,7 +201,7 @@ class LlamaGen(TokenGenerator):
             self.takes, self.guidance, self.top_k = "class", 4.0, 2000
             self.classes = network.cls_embedding.embedding_table.num_embeddings - 1
         else:
-            self.takes, self.guidance, self.top_k = "text", 7.5, 1000
+            self.takes, self.guidance, self.top_k = "text", 7.5, self.text_top_k
             wanted = network.cls_embedding.uncond_embedding.shape[1]
             require(text and text.width == wanted, f"This checkpoint needs a T5 text_encoder of width {wanted}.")
 
@@ -176,7 +209,7 @@ class LlamaGen(TokenGenerator):
     def load(
         cls, checkpoint: Checkpoint, weights: Weights, device: torch.device, dtype: torch.dtype | None
     ) -> LlamaGen:
-        network, by_class = load_network(checkpoint, weights, device, dtype), _CLASSES in weights
+        network, by_class = load_network(checkpoint, weights, device, dtype), CLASSES in weights
         codes, dtype = network.llama.config.vocab_size, network.llama.dtype
         painting: Painting = GreyLevels(codes)
         if not checkpoint.settings.pixels:
@@ -184,7 +217,7 @@ class LlamaGen(TokenGenerator):
             found = len(vae["quantize.embedding.weight"])
             require(found == codes, f"The autoencoder has {found} codes, and {checkpoint.file} has {codes}.")
             painting = CodeDecoder.load(vae, device, dtype)
-        hub = {key: value for key, value in checkpoint.hub.items() if key not in ("revision", "subfolder")}
+        hub = checkpoint.hub_elsewhere
         text = None if by_class else TextEncoder(checkpoint.settings.text_encoder, device, dtype, **hub)
         return cls(network, painting, text)
 
@@ -212,7 +245,17 @@ class LlamaGen(TokenGenerator):
         return embeds
 
     def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
-        return choose_runtime(Stack.of(self.llama.model, self.llama.lm_head), name, compile)
+        stack = Stack.of(self.llama.model, self.llama.lm_head)
+        return choose_runtime(stack, name, compile, self.approximation.decoder_precision)
+
+    def rounded(self, precision: str) -> Self:
+        reason = int8_decoder_obstacle(self)
+        if reason and precision != "auto":
+            raise UnsupportedError(f"decoder_precision={precision!r} cannot be used: {reason}. 'auto' picks what can.")
+        return self if reason else self.approximated(Approximation(decoder_precision="int8"))
+
+    def grid_of(self, pixels: Tensor) -> Tensor:
+        return self.painting.encode(2 * pixels - 1)
 
     def paint(self, tokens: Tensor, frame: Frame) -> Tensor:
         pixels: Tensor = self.painting(tokens.view(self.grid))

@@ -146,6 +146,9 @@ class MAR(MaskedGenerator):
     def denoiser(self, compile: bool = False) -> Denoiser:
         return Denoiser(self.model.diffloss.net, 1.0 if isinstance(self.painting, GreyPatches) else None, compile)
 
+    def grid_of(self, pixels: Tensor) -> Tensor:
+        return self.painting.encode(2 * pixels - 1)
+
     def paint(self, tokens: Tensor) -> Tensor:
         pixels: Tensor = self.painting(tokens.unflatten(0, self.grid))
         return pixels.float() / 2 + 0.5

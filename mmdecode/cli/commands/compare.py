@@ -105,7 +105,10 @@ def command(
     table_format: scoring_flags.Format = "text",
     as_json: flags.Json = False,
 ) -> None:
-    """Compare methods on a benchmark, in a table and an HTML report. The same command resumes."""
+    """Compare methods on a benchmark, in a table and an HTML report. The same command resumes.
+
+    For an image generator, use `compare pictures`.
+    """
     arguments = {name: value for name, value in locals().items() if name not in ("as_json", "table_format")}
     scoring_flags.check_printing(table_format, as_json)
     require(sets or answers, "Give something to compare, as in --with vcd or --answers theirs.jsonl.")

@@ -7,10 +7,9 @@ from typing import Annotated, Any
 from tqdm import tqdm
 from typer import Argument, Option
 
-from mmdecode.cli import flags
+from mmdecode.cli import drawing_flags, flags
 from mmdecode.cli.imports import heavy_imports
 from mmdecode.defaults import DEFAULT_PAINTER
-from mmdecode.errors import require
 from mmdecode.jobs.picture_batch import draw_batch
 from mmdecode.utils.pictures import check_target
 from mmdecode.utils.terminal import printable
@@ -26,11 +25,9 @@ def command(
             "--output", "-o", metavar="DIR|FILE.png", help="A folder with an index; or the picture, or their sheet."
         ),
     ] = None,
-    prompts: Annotated[
-        str | None, Option(metavar="FILE", help="A prompt on each line; or JSON or a table, with a record for each.")
-    ] = None,
+    prompts: drawing_flags.Prompts = None,
     prompt_field: flags.Field = None,
-    count: Annotated[int, Option("--count", "-n", min=1, metavar="N", help="Pictures of each prompt.")] = 1,
+    count: drawing_flags.Count = 1,
     model: flags.Model = DEFAULT_PAINTER,
     method: flags.Method = None,
     draft: Annotated[
@@ -39,21 +36,25 @@ def command(
             "--draft/--no-draft", help="Draft with jacobi. Default: in float32 only, where the picture is the same."
         ),
     ] = None,
-    guidance: Annotated[float | None, Option(metavar="X", help="1 is none. Default: the model's own.")] = None,
-    negative_prompt: Annotated[str | None, Option(metavar="TEXT", help="What guidance moves away from.")] = None,
-    size: Annotated[str | None, Option(metavar="WxH", help="In pixels, if the model has a choice.")] = None,
+    guidance: drawing_flags.Guidance = None,
+    negative_prompt: drawing_flags.NegativePrompt = None,
+    size: drawing_flags.Size = None,
+    image: Annotated[str | None, Option(metavar="FILE", help="A picture to continue, or to fill in.")] = None,
+    keep: Annotated[float | None, Option(metavar="X", help="The share of its top that stays. Default: 0.5.")] = None,
+    mask: Annotated[str | None, Option(metavar="FILE", help="Or else: white where it is drawn anew.")] = None,
     temperature: flags.Temperature = 1.0,
     top_k: flags.TopK = None,
     top_p: flags.TopP = None,
-    iterations: Annotated[int | None, Option(metavar="N", help="MAR: passes of the backbone. Default: 64.")] = None,
-    steps: Annotated[int | None, Option(metavar="N", help="MAR: denoising steps. Default: 100.")] = None,
+    iterations: drawing_flags.Iterations = None,
+    steps: drawing_flags.Steps = None,
     seed: flags.Seed = None,
     prompt_template: flags.PromptTemplate = None,
     limit: flags.Limit = None,
     batch_size: flags.BatchSize = 4,
-    vae: Annotated[str | None, Option(metavar="FILE", help="LlamaGen, MAR: the autoencoder, if elsewhere.")] = None,
+    vae: drawing_flags.Vae = None,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
+    fast: Annotated[bool, Option("--fast", help="VAR, NAR, LlamaGen: round the weights. Approximate.")] = False,
     compile: flags.Compile = False,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
@@ -61,15 +62,12 @@ def command(
     """Generate pictures from a prompt, a class or a file of prompts. The same command resumes."""
     given = dict(locals())
     settings = {name: given[name] for name in given.keys() - {"prompt", "prompts", "method", "draft", "as_json"}}
-    require(prompt is None or prompts is None, "Give a prompt or --prompts, not both.")
-    require(prompt or prompts or model != DEFAULT_PAINTER, "Give a prompt, or a file of them with --prompts.")
-    require(prompts or prompt_field is None, "--prompt-field names a column of --prompts.")
+    drawing_flags.check_prompts(prompt, prompts, prompt_field, model)
     is_one_file = (
         prompts is None and count == 1 and output is not None and not os.fspath(output).endswith(("/", os.sep))
     )
     if is_one_file:
         check_target(Path(str(output)).expanduser(), overwrite)
-    require(not prompts or Path(prompts).expanduser().exists(), f"The file of prompts {prompts!r} does not exist.")
     with heavy_imports():
         import mmdecode.api  # noqa: F401
 

@@ -16,9 +16,10 @@ def describe(name: str) -> dict[str, Any]:
     from mmdecode.core.guard import Guard
     from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method
     from mmdecode.image_ar.masked import Filler, Sampler
+    from mmdecode.image_ar.relay import Relay
 
     kind = specs.lookup(name)
-    bases = (Dropper, Intervention, Guide, Guard, Drafter, Filler, Sampler)
+    bases = (Dropper, Intervention, Guide, Guard, Drafter, Filler, Sampler, Relay)
     slots = [slot.__name__.lower() for slot in bases if issubclass(kind, slot)]
     slots += [hook for hook in ("search", "prepare") if getattr(kind, hook) is not getattr(Method, hook)]
     defaults = {item.name: item.default for item in specs.settings(kind)}
@@ -56,3 +57,4 @@ def command(
         print(f"Text methods run on: {', '.join(sorted(families()))}.")
         print("Guides, drafters and beam search also run on other decoder-only vision-language models.")
         print(f"Image methods run on: {', '.join(sorted(PRETRAINED))}, LlamaGen. Continuous-token ones run on MAR.")
+        print("VAR and NAR draw many tokens a pass by themselves. They take cfg, and VAR takes varcode.")

@@ -15,6 +15,7 @@ typedef struct {
     float *keys; /* in the step's first layer */
     int64_t to_layer, to_values, to_head;
     int64_t entry; /* where the token's own key and value go */
+    int64_t last_seen; /* of the entries; in a wave, it may come after the token's own */
 } Place;
 
 typedef struct {
@@ -142,7 +143,7 @@ static void attend_all(const Layer *l, const Step *s, int64_t layer, const float
         const int64_t pair = job / group, member = job % group, g = pair / n, t = pair % n;
         const Place *p = s->places + t, *next = s->places + (pair + 1) % n;
         const float *keys = keys_of(p, layer, g), *values = keys + p->to_values;
-        const int64_t head = (t * l->heads + g * group + member) * d, count = (p->entry / LANES + 1) * LANES;
+        const int64_t head = (t * l->heads + g * group + member) * d, count = (p->last_seen / LANES + 1) * LANES;
         Ahead ahead = {values, values, job == begin ? d : 0}; /* nothing has fetched the first job's own values */
         if (job > begin && (pair + 1) * group < end) {
             const float *share = keys_of(next, layer, (pair + 1) / n) + member * count * pace;

@@ -101,7 +101,9 @@ class FusedLayers:
         lanes = np.array(
             [_lane(slot.pool.store, slot.lane, group.layers.start - slot.pool.layers.start) for slot in group.slots]
         )
-        places = np.ascontiguousarray(np.column_stack([lanes[metadata.packing.item], group.entries]), np.int64)
+        last_seen = metadata.visible.shape[1] - 1 - metadata.visible[:, ::-1].argmax(1)
+        places = np.column_stack([lanes[metadata.packing.item], group.entries, last_seen])
+        places = np.ascontiguousarray(places, np.int64)
         sizes = (len(hidden), metadata.mask.shape[1], torch.get_num_threads())
         step = _Step(*sizes, places.ctypes.data, *map(address, tables))
         scratch = hidden.new_empty(self._kernels.mm_scratch(byref(self._widest), byref(step)))
