@@ -107,8 +107,8 @@ def test_a_model_that_cannot_draw(run, tiny_folder):
 
 def test_approximate_methods_are_labelled(run):
     listed = json.loads(run("methods", "--json").out)
-    assert {method["name"] for method in listed if method["approximate"]} == {"cspd", "recap"}
-    assert len(re.findall(r"^(cspd|recap) .*approximate", run("methods").out, re.MULTILINE)) == 2
+    assert {method["name"] for method in listed if method["approximate"]} == {"cspd", "recap", "varcode", "zipar"}
+    assert len(re.findall(r"^(cspd|recap|varcode|zipar) .*approximate", run("methods").out, re.MULTILINE)) == 4
 
 
 def test_text_to_image_example(janus, tmp_path):
@@ -136,6 +136,31 @@ def test_training_example_and_classes(run, digits):
     method = f"cspd:draft={digits / 'mar-small'},gamma=4"
     output = run("draw", 7, "--model", digits / "mar-large", "-m", method, "--steps", 5, "-o", "seven.png")
     assert "approximate" in output.err and json.loads(opened("seven.png").info["mmdecode"])["approximate"]
+
+
+def test_varcode_on_the_examples_models(run, digits):
+    method = f"varcode:refiner={digits / 'var-small'}"
+    output = run("draw", 7, "--model", digits / "var-large", "-m", method, "-o", "seven.png", "--seed", 1)
+    assert "155 tokens in 7 passes" in output.err and "approximate" in output.err
+    record = json.loads(opened("seven.png").info["mmdecode"])
+    again = mm.load(record["model"]).draw(record["prompt"], seed=record["seed"], methods=record["methods"])
+    assert again.image.tobytes() == opened("seven.png").tobytes()
+
+
+def test_continuing_a_picture_resumes_by_its_pixels(run, digits):
+    given = mm.load(digits / "tokens").draw(3, seed=0)
+    given.save("given.png")
+    arguments = ["draw", 7, "--model", digits / "tokens", "--image", "given.png", "--keep", 0.25, "-o", "out/"]
+    assert json.loads(run(*arguments, "--json").out)["tokens"][:16] == given.tokens[:16]
+    assert "1 of 1 pictures were there already" in run(*arguments).err
+    mm.load(digits / "tokens").draw(3, seed=1).save("given.png", overwrite=True)
+    assert "is not this picture" in run(*arguments, status=2).err
+
+
+def test_comparing(run, digits):
+    output = run("compare", "pictures", 3, 7, "--model", digits / "tokens", "--with", "zipar:window={3,8}", "-n", 2)
+    assert re.search(r"zipar:window=3 \(approximate\) +34.0 ", output.out) and "pictures.html" in output.err
+    assert "Give at least one set" in run("compare-pictures", 3, "--model", digits / "tokens", status=2).err
 
 
 def test_the_manual(janus, digits, monkeypatch, tmp_path):

@@ -33,6 +33,9 @@ def test_folders_of_transformers_models(tmp_path, family, prompt, options):
     save_file({key: value.clone() for key, value in weights.items() if key != lost}, tmp_path / "model.safetensors")
     with pytest.raises(mm.MMDecodeError, match=r"missing keys: .*mlp"):
         mm.load(tmp_path, device="cpu")
+    save_file({**weights, "second_head.weight": torch.zeros(2)}, tmp_path / "model.safetensors")
+    with pytest.raises(mm.MMDecodeError, match=r"no part of this model: .*second_head"):
+        mm.load(tmp_path, device="cpu")
 
 
 @pytest.fixture
@@ -130,7 +133,7 @@ def test_bad_checkpoints(golden, published):
         ("text.safetensors", {}, "Cannot read"),
         ("code.pt", {}, "only running code"),
         ("absent.pt", {}, "does not exist"),
-        ("vq_ds16_c2i.pt", {}, "neither LlamaGen nor MAR"),
+        ("vq_ds16_c2i.pt", {}, "holds no weights of LlamaGen"),
         ("c2i_B_256.pt", {}, "number of attention heads"),
         ("c2i_B_256.pt", {"head": 4}, "Did you mean 'heads'"),
         (golden.weights("llamagen_c2i"), {"heads": 4}, "grid="),

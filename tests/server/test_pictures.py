@@ -11,6 +11,7 @@ from openai.types import ImagesResponse
 from PIL import Image
 
 import mmdecode as mm
+from mmdecode.adapters.generators.checkpoints import save
 from tests.support import generators
 from tests.support.serving import about, serving
 
@@ -27,9 +28,9 @@ def pixels(images):
     return [image.tobytes() for image in images]
 
 
-@pytest.mark.parametrize("make", [lambda: generators.llamagen(4), generators.mar], ids=["llamagen", "mar"])
-def test_pictures_are_those_of_draw(make):
-    painter = make()
+@pytest.mark.parametrize("family", ["llamagen", "mar", "var", "nar"])
+def test_pictures_are_those_of_draw(family):
+    painter = generators.llamagen(4) if family == "llamagen" else getattr(generators, family)()
     with serving(painter) as server, ThreadPoolExecutor() as pool:
         served = list(pool.map(lambda label: generate(server, str(label), {"guidance": 2}, n=2), range(3)))
         assert generate(server, "1", output_format="jpeg", response_format="b64_json")[0].format == "JPEG"
@@ -39,6 +40,17 @@ def test_pictures_are_those_of_draw(make):
         drawn = painter.draw_many(label, count=2, seed=3, guidance=2)
         assert pixels(images) == pixels(picture.image for picture in drawn)
         assert json.loads(images[1].text["mmdecode"])["seed"] == drawn[1].seed
+
+
+def test_only_the_operator_names_a_refiner(tmp_path):
+    large, method = generators.var(), f"varcode:refiner={tmp_path}"
+    save(generators.var(1).model, tmp_path, pixels=True)
+    with serving(large, presets={"quick": method}) as server:
+        assert pixels(generate(server, "2", model="quick")) == [large.draw(2, seed=3, methods=method).image.tobytes()]
+        for asked in (method, "varcode"):
+            with pytest.raises(openai.APIStatusError, match="varcode") as refusal:
+                generate(server, "2", {"methods": asked})
+            assert refusal.value.status_code in (400, 403)
 
 
 def test_a_model_that_answers_and_draws_does_both():

@@ -14,6 +14,7 @@ from mmdecode.adapters.generators.llamagen import ClassEmbedding, LlamaGen, Llam
 from mmdecode.adapters.generators.mar import MAR, MARNetwork
 from mmdecode.adapters.generators.nar import NAR
 from mmdecode.adapters.generators.quantiser import Quantiser
+from mmdecode.adapters.generators.students import VARStudent, VARStudentNetwork
 from mmdecode.adapters.generators.var import VAR
 from mmdecode.adapters.generators.var_network import VARNetwork
 from tests.support import tiny
@@ -94,7 +95,16 @@ def nar(grid=6):
 def var(seed=0, **changes):
     sizes = {"classes": 10, "sides": (1, 2, 3, 5, 7), "codes": 48, "channels": 1, "width": 64, "depth": 2, "heads": 4}
     network = randomise(VARNetwork(**{**sizes, **changes}), seed)
+    network.pos_1LC.data *= 3 / network.pos_1LC.std()  # or else the class would outweigh the place
+    for name, weight in network.named_parameters():
+        weight.data *= 0.3 if "ada_lin" in name else 1
     return mm.wrap(VAR(network, Quantiser.of_grey_levels(network.head.out_features), GreyPatches(1)))
+
+
+def student():
+    sizes = {"classes": 10, "sides": (1, 2, 3, 4), "codes": 48, "channels": 1, "width": 32, "depth": 2, "heads": 2}
+    network = randomise(VARStudentNetwork(**sizes))
+    return mm.wrap(VARStudent(network, Quantiser.of_grey_levels(48), GreyPatches(1), split=3, restart=2))
 
 
 def mar(seed=0, **changes):

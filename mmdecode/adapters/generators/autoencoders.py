@@ -86,7 +86,7 @@ class _Encoder(nn.Module):
             num_res_blocks=weights.count("encoder.down.0.block"),
         )
         self.encoder, self.quant_conv = JanusVQVAEEncoder(config), nn.Conv2d(latent, channels, 1)
-        if not weights.count(f"encoder.down.{levels[-1]}.attn"):
+        if f"encoder.down.{levels[-1]}.attn.0.q.weight" not in weights:
             self.encoder.down[-1].attn = nn.ModuleList()
 
     def forward(self, pixels: Tensor) -> Tensor:
