@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import generation
 
+from mmdecode.core.cutoffs import TopK, TopP
 from mmdecode.core.host import is_surely_empty, send
 from mmdecode.core.penalties import CountPenalties, LogitBias, StopAtLoop, StopText
 
@@ -84,6 +85,10 @@ def _without(scores: Tensor, tokens: Collection[int]) -> Tensor:
 
 
 def _quickest_form(processor: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    if type(processor) is generation.TopKLogitsWarper:
+        return TopK(processor)
+    if type(processor) is generation.TopPLogitsWarper:
+        return TopP(processor)
     if type(processor) is generation.MinLengthLogitsProcessor:
         return _MinimumLength(processor.min_length, processor.eos_token_id)
     if type(processor) is generation.MinNewTokensLengthLogitsProcessor:
@@ -125,7 +130,8 @@ class HFProcessors:
 
         first_warper = next((at for at, item in enumerate(processors) if type(item) in _WARPERS), len(processors))
         self._constraints = [_quickest_form(item) for item in processors[:first_warper]]
-        self._warpers = list(processors[first_warper:])
+        self._warpers = [_quickest_form(item) for item in processors[first_warper:]]
+        self._pure = [_quickest_form(item) for item in processors if is_pure(item)]
         self._known: dict[int, Sequence[int]] = {}  # what each row last held
 
     @property
@@ -149,15 +155,13 @@ class HFProcessors:
         """With more of each. The processors come just before the temperature and the cut-offs."""
         if not processors and not criteria:
             return self
-        ordered = [*self.processors[: len(self._constraints)], *processors, *self._warpers]
+        first_warper = len(self._constraints)
+        ordered = [*self.processors[:first_warper], *processors, *self.processors[first_warper:]]
         return HFProcessors(self.prompts, ordered, [*self.criteria, *criteria], self.pad, self.record)
 
     def warp(self, scores: Tensor) -> Tensor:
         """Only the pure processors: exact if there are no others, and a fair guess otherwise."""
-        for processor in self.processors:
-            if is_pure(processor):
-                scores = processor(self.prompts, scores)
-        return scores
+        return _in_turn(self._pure, self.prompts, scores)
 
     def process(
         self,

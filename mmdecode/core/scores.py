@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -152,8 +152,9 @@ class _CellScores(Scores):
             nodes.append(self._offsets[row][branch] + order.readers[node + 1])
             heads.append(order.heads[node + 1])
         by_head = self.output.logits.unflatten(1, (-1, self.engine.adapter.vocabulary))
-        rows, columns = send(np.array([nodes, heads]), by_head.device)
-        return by_head[rows, columns].float().mean(1).to(self.engine.adapter.device)
+        readers = send(np.array(nodes).T * by_head.shape[1] + np.array(heads).T, by_head.device)  # [n, picks]
+        parts = [by_head.flatten(0, 1).index_select(0, own).float() for own in readers]
+        return reduce(Tensor.add_, parts).div_(len(parts)).to(self.engine.adapter.device)
 
 
 class Evidence:

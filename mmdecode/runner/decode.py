@@ -249,12 +249,18 @@ class DecodeContext:
     def conditions(self) -> Conditions:
         return Conditions([sequence.condition for sequence in self.sequences], self.packing.counts.tolist())
 
+    @cached_property
+    def _is_wide(self) -> bool:
+        """Whether these are whole waves on a CPU, where gathering them into rectangles costs more than it saves."""
+        are_waves = all(len(item.inputs) > 1 and item.visible.all() for item in self.items)
+        return self.hidden.is_cpu and not self.packing.static and are_waves
+
     def fusable(self, layer: int) -> AttentionMetadata | None:
         return None if layer in self.written_out or not self.stores else self.metadata[layer]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        if not self.stores:
-            return self._attend_unstored(layer, query, key, value, scale)
+        if not self.stores or (self._is_wide and layer not in self.written_out):
+            return self._attend_each(layer, query, key, value, scale)
         metadata = self.metadata[layer]
         rectangles = metadata.arrange()
         kv_heads, group = key.shape[1], query.shape[1] // key.shape[1]
@@ -280,16 +286,19 @@ class DecodeContext:
             self._attend_written_out(layer, query, scale, mixed)
         return mixed.flatten(1)
 
-    def _attend_unstored(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Each sequence's keys and values are joined to the new ones for this layer alone."""
+    def _attend_each(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """One sequence at a time. New keys and values that are not to be stored join its own for this layer alone."""
         metadata, parts = self.metadata[layer], []
-        entry = torch.stack([key, value]).transpose(1, 2)  # [2, kv heads, T, size]
         for number, slot in enumerate(metadata.group.slots):
             rows = self.packing.rows(number)
-            held = slot.store[layer - slot.pool.layers.start, :, :, : metadata.group.entries[rows.start]]
-            keys, values = torch.cat([held, entry[:, :, rows]], 2)[:, None]
-            width = keys.shape[2]
-            mask = None if metadata.visible[rows, :width].all() else metadata.mask[rows, :width]
+            first, last = metadata.group.entries[[rows.start, rows.stop - 1]].tolist()
+            held = slot.store[layer - slot.pool.layers.start]  # [2, kv heads, capacity, size]
+            if not self.stores:
+                stored, held = held, held.new_empty(2, held.shape[1], last + 1, held.shape[3])
+                held[:, :, :first] = stored[:, :, :first]
+            keys, values = held[:, None, :, : last + 1]
+            keys[0, :, first:], values[0, :, first:] = key[rows].transpose(0, 1), value[rows].transpose(0, 1)
+            mask = None if metadata.visible[rows, : last + 1].all() else metadata.mask[rows, : last + 1]
             mixed = attention.fused(query[rows].transpose(0, 1)[None], keys, values, mask, scale)
             parts.append(mixed[0].transpose(0, 1))
         return torch.cat(parts).flatten(1)

@@ -216,7 +216,7 @@ class Tuned(StackRuntime):
         assert isinstance(step, DecodeContext)
         if self.static and not step.written_out:
             return self._step_compiled(hidden, step, taps)
-        if self._fused and not step.written_out:
+        if self._fused and step.stores and not step.written_out:
             return self._step_fused(self._fused, hidden, step, taps)
         return super().step(hidden, step, taps)
 

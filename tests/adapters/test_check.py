@@ -60,7 +60,7 @@ def test_it_finds_the_faults_of_an_adapter(monkeypatch):
 
 def test_it_finds_a_fault_in_drafting(monkeypatch):
     visibility = Tree.visibility
-    monkeypatch.setattr(Tree, "visibility", lambda tree: visibility(tree) | True)
+    monkeypatch.setattr(Tree, "visibility", lambda *arguments: visibility(*arguments) | True)
     assert failed(mm.check(tiny.vlm("llava"), **QUICK)) == {"Drafting changes nothing", "The same under VCD"}
 
 

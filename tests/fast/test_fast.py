@@ -79,7 +79,9 @@ def test_bad_options_are_refused_before_loading(tmp_path):
     with pytest.raises(mm.MMDecodeError, match="encoder_precision"):
         mm.load("/no/such/model", encoder_precision="int4")
     with pytest.raises(UnsupportedError, match="for answering"):
-        mm.load("/no/such/model", makes="image", fast=True)
+        mm.load(tmp_path, makes="image", fast=True)
+    with pytest.raises(mm.MMDecodeError, match="for answering"):
+        mm.load("FoundationVision/var", encoder_precision="int8")
 
 
 def test_the_rounded_copies_die_with_the_model():

@@ -141,7 +141,7 @@ def test_training_example_and_classes(run, digits):
 def test_varcode_on_the_examples_models(run, digits):
     method = f"varcode:refiner={digits / 'var-small'}"
     output = run("draw", 7, "--model", digits / "var-large", "-m", method, "-o", "seven.png", "--seed", 1)
-    assert "155 tokens in 7 passes" in output.err and "approximate" in output.err
+    assert "155 tokens in 8 passes" in output.err and "approximate" in output.err
     record = json.loads(opened("seven.png").info["mmdecode"])
     again = mm.load(record["model"]).draw(record["prompt"], seed=record["seed"], methods=record["methods"])
     assert again.image.tobytes() == opened("seven.png").tobytes()
@@ -160,6 +160,7 @@ def test_continuing_a_picture_resumes_by_its_pixels(run, digits):
 def test_comparing(run, digits):
     output = run("compare", "pictures", 3, 7, "--model", digits / "tokens", "--with", "zipar:window={3,8}", "-n", 2)
     assert re.search(r"zipar:window=3 \(approximate\) +34.0 ", output.out) and "pictures.html" in output.err
+    assert "in quotes" in run("compare", "pictures", "--with", "zipar:window=3", "zipar:window=8", status=2).err
     assert "Give at least one set" in run("compare-pictures", 3, "--model", digits / "tokens", status=2).err
 
 

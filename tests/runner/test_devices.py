@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import mmdecode as mm
 from mmdecode.adapters import adapt
-from mmdecode.core import noise
+from mmdecode.core import cutoffs, noise
 from mmdecode.core.host import argmax
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.prompt_state import PromptState
@@ -33,6 +33,7 @@ class HostReads(TorchDispatchMode):
     def __init__(self, monkeypatch):
         super().__init__()
         self.count = 0
+        monkeypatch.setattr(cutoffs, "suits_numpy", lambda scores: False)  # as on an accelerator
         for name in ("tolist", "numpy"):
             monkeypatch.setattr(torch.Tensor, name, self._counted(getattr(torch.Tensor, name)))
 

@@ -208,6 +208,7 @@ def test_no_open_method_has_a_setting_that_could_name_a_file():
         "msd",
         "probe",
         "scd",
+        "varcode",
     }
     texts = {
         item.name

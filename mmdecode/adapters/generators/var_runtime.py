@@ -33,7 +33,9 @@ class ScaleRuntime(Runtime):
     def __init__(self, network: VARNetwork, packs: bool, arithmetic: Arithmetic | None) -> None:
         self.depth = len(network.blocks)
         matrices = [matrix for block in network.blocks for matrix in block.matrices]
-        kernel = kernel_for([*matrices, network.head]) if packs else PLAIN
+        is_ordinary = packs and kernel_for([*matrices, network.head]) != PLAIN
+        to_pack = [network.head] if arithmetic else [*matrices, network.head]
+        kernel = packing.kernel_for(to_pack) if is_ordinary else PLAIN  # which also asks whether the copies fit
         if arithmetic is None:
             copies = [[_packed(own, kernel) for own in block.matrices] for block in network.blocks]
             self.name = "portable" if kernel == PLAIN else f"tuned/{kernel}"

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -51,6 +52,8 @@ def command(
     settings = {name: value for name, value in locals().items() if name not in ("prompt", "prompts", "as_json")}
     drawing_flags.check_prompts(prompt, prompts, prompt_field, model)
     for text in prompt or ():
+        is_set = re.fullmatch(r"[\w+-]+(:\S*)?=\S+", text)  # an unquoted sweep comes apart in the shell
+        require(not is_set, f"{text} is a set, not a prompt. Write --with before it, and put a sweep in quotes.")
         is_file = len(text) < 200 and "." in text and Path(text).is_file()
         require(not is_file, f"{text} is a file. To draw the prompts in it, write --prompts {text}.")
     with heavy_imports():
