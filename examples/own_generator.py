@@ -59,7 +59,8 @@ class PixelGPT(mm.TokenGenerator):
 
     def __init__(self, path):
         weights, gpt = load_file(path), network()
-        gpt.load_state_dict({name: weights[f"gpt.{name}"] for name in gpt.state_dict()})
+        used = [name for name in weights if name != "centroids" and "clf_head" not in name]
+        gpt.load_state_dict({name.removeprefix("gpt."): weights[name] for name in used})  # refuses unknown tensors
         super().__init__(gpt.eval())
         self.greys = weights["centroids"]
         self.table = torch.cat([gpt.token_embeddings.weight, gpt.sos[None]]).detach()

@@ -1,4 +1,4 @@
-"""Train five small class-conditional generators on scikit-learn's 8x8 digits, in about ten minutes on one core.
+"""Train five small class-conditional generators on scikit-learn's 8x8 digits, in about eight minutes on one core.
 
     python examples/train_digits.py digits
     mmdecode draw 7 -n 16 --model digits/tokens -o sevens.png

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mmdecode.errors import unknown
+from mmdecode.errors import require, unknown
 from mmdecode.records import Fields
 from mmdecode.scoring import systems
 from mmdecode.scoring.amber import Amber
@@ -20,6 +20,7 @@ BENCHMARKS: dict[str, type[Benchmark]] = {"pope": Pope, "chair": Chair, "mme": M
 
 
 def lookup(name: str) -> type[Benchmark]:
+    require(name != "pictures", "To compare an image generator's pictures, use compare_pictures, or compare-pictures.")
     if name.lower() not in BENCHMARKS:
         raise unknown("benchmark", name, BENCHMARKS)
     return BENCHMARKS[name.lower()]
