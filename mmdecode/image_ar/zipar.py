@@ -77,7 +77,7 @@ class ZipAR(Method):
     """Approximate. Start each row of a raster generator while the one above is only `window` tokens ahead.
 
     He et al., ICML 2025, arXiv 2412.04062. A picture takes about rows x `window` passes. Tokens are drawn without
-    part of their context and are never corrected, so a narrow window damages the picture; `compare pictures` shows it.
+    part of their context and are never corrected, so a narrow window damages the picture; `compare-pictures` shows it.
     Tokens that are not drawn yet are hidden. The default is two thirds of a row, and a whole row is plain decoding.
     """
 

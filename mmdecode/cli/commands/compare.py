@@ -107,7 +107,7 @@ def command(
 ) -> None:
     """Compare methods on a benchmark, in a table and an HTML report. The same command resumes.
 
-    For an image generator, use `compare pictures`.
+    For an image generator, use `compare-pictures`.
     """
     arguments = {name: value for name, value in locals().items() if name not in ("as_json", "table_format")}
     scoring_flags.check_printing(table_format, as_json)
