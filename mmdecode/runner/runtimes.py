@@ -24,6 +24,15 @@ class NoInt8DecoderError(UnsupportedError):
         return f"The 8-bit decoder cannot be used: {self.reason}. Load the model with decoder_precision='exact'."
 
 
+def require_eager(name: str, compile: bool, family: str) -> None:
+    """For a family that has layers of its own."""
+    if name not in RUNTIMES:
+        raise unknown("runtime", name, RUNTIMES)
+    if compile or name == "graphs":
+        option = "compile=True" if compile else "runtime='graphs'"
+        raise UnsupportedError(f"{option} needs a Llama-shaped decoder, which {family} is not. Leave it out.")
+
+
 def choose_runtime(stack: Stack, name: str = "auto", compile: bool = False, precision: str | None = None) -> Runtime:
     if name not in RUNTIMES:
         raise unknown("runtime", name, RUNTIMES)

@@ -46,6 +46,7 @@ _FILES = re.compile(
 # MAR's and the students' averaged weights are the ones to sample from.
 _WRAPPERS = ("model_ema", "model", "module", "state_dict", "var_wo_ddp")
 _STUDENT_WRAPPERS = ("ema_parameters", "ema")
+_NUMBERS = {"heads": 256, "grid": 256, "split": 2**16, "restart": 2**16}  # among the settings, with their limits
 
 
 def _listed(keys: Sequence[str]) -> str:
@@ -157,14 +158,14 @@ class Settings:
         names = [item.name for item in fields(self)]
         if strange := given.keys() - names:
             raise unknown("checkpoint option", min(strange), names)
-        for name in given.keys() & {"heads", "grid"}:
-            require(given[name] in range(1, 257), f"{name} must be a whole number from 1 to 256.")
-        for name in given.keys() & {"split", "restart"}:
-            require(given[name] in range(1, 2**16), f"{name} must be a whole number, 1 or more.")
+        for name in given.keys() & _NUMBERS:
+            most = _NUMBERS[name]
+            require(given[name] in range(1, most + 1), f"{name} must be a whole number from 1 to {most}.")
         if (sides := given.get("sides")) is not None:
             valid = isinstance(sides, list | tuple) and all(type(side) is int and 0 < side <= 256 for side in sides)
             require(valid, "sides must be a list of whole numbers from 1 to 256.")
-        return replace(self, **given)
+        numbers: dict[str, Any] = {name: int(given[name]) for name in given.keys() & _NUMBERS}  # JSON may hold 3.0
+        return replace(self, **{**given, **numbers})
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from mmdecode.adapters.generators.base import Condition, Frame
 from mmdecode.adapters.generators.packing import kernel_for, pack
 from mmdecode.adapters.generators.pretrained import Pretrained
 from mmdecode.core.model import ForwardContext, Runtime
-from mmdecode.errors import UnsupportedError, require, unknown
+from mmdecode.errors import require
 from mmdecode.runner.kernels.linears import PLAIN
-from mmdecode.runner.runtimes import RUNTIMES
+from mmdecode.runner.runtimes import require_eager
 
 
 class _Blocks(Runtime):
@@ -69,11 +69,7 @@ class ImageGPT(Pretrained):
         return embeds
 
     def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
-        if name not in RUNTIMES:
-            raise unknown("runtime", name, RUNTIMES)
-        if compile or name == "graphs":
-            option = "compile=True" if compile else "runtime='graphs'"
-            raise UnsupportedError(f"{option} needs a Llama-shaped decoder, which ImageGPT is not. Leave it out.")
+        require_eager(name, compile, "ImageGPT")
         return _Blocks(self.model, packed=name != "portable")
 
     def grid_of(self, pixels: Tensor) -> Tensor:

@@ -25,9 +25,9 @@ from mmdecode.core.host import send
 from mmdecode.core.model import Runtime
 from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt
 from mmdecode.core.waves import UNKNOWN, Numbers, WaveOrder, Waves
-from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
+from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.runner.encoder import probe
-from mmdecode.runner.runtimes import RUNTIMES
+from mmdecode.runner.runtimes import require_eager
 
 BUFFERS = r"attn_bias_for_masking|blocks\.\d+\.attn\.zero_k_bias"
 _TUNED_FOR_CODE = re.compile(r"(drafter|refiner)_(\d)\.")
@@ -185,11 +185,7 @@ class VAR(ScaleGenerator):
         raise UnsupportedError("VAR embeds no tokens. Each of its scales is shown the picture so far.")
 
     def runtime(self, name: str = "auto", compile: bool = False) -> Runtime:
-        if name not in RUNTIMES:
-            raise unknown("runtime", name, RUNTIMES)
-        if compile or name == "graphs":
-            option = "compile=True" if compile else "runtime='graphs'"
-            raise UnsupportedError(f"{option} needs a Llama-shaped decoder, which VAR is not. Leave it out.")
+        require_eager(name, compile, "VAR")
         precision = self.approximation.decoder_precision
         arithmetic = probe.quickest(self.device, precision) if precision and name != "portable" else None
         return ScaleRuntime(self.model, name != "portable", arithmetic)

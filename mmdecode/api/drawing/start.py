@@ -60,7 +60,8 @@ class Start:
         start = cls(ImageOps.fit(opened, size, Image.Resampling.LANCZOS), fitted, cell)
         rule = f"The image is cut to {size[0]}x{size[1]} about its centre, and a token has {cell}x{cell} pixels."
         require(start.redrawn.any(), f"The mask has no white, so nothing would be drawn. {rule}")
-        require(not start.redrawn.all(), f"Not one token of the image would be kept. {rule}")
+        hint = "" if mask is None else " Transparency in a mask counts as white."
+        require(not start.redrawn.all(), f"Not one token of the image would be kept. {rule}{hint}")
         return start
 
     @property
