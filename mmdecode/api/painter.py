@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -69,7 +70,7 @@ class Painter:
         seeds = row_seeds(seed, len(conditions))
         groups: dict[str, list[int]] = {}
         for index in range(len(conditions)):
-            groups.setdefault(repr(each and each[index // count]), []).append(index)
+            groups.setdefault(_key(each[index // count] if each else {}), []).append(index)
 
         pause = 0.1 if sys.stderr.isatty() else 5.0  # a log gets a line now and then
         with ExitStack() as stack:
@@ -84,6 +85,12 @@ class Painter:
                 own_conditions, own_seeds = [conditions[at] for at in indices], [seeds[at] for at in indices]
                 pictures = drawing.run(own_conditions, own_seeds, bar.update, preview)
                 yield from ((indices[at], picture) for at, picture in pictures)
+
+
+def _key(options: Mapping[str, Any]) -> str:
+    """Equal for equal options. `repr` leaves most of an array out, so a picture is known by its identity."""
+    in_memory = {name for name in options.keys() & {"image", "mask"} if not isinstance(options[name], str | Path)}
+    return repr({name: id(value) if name in in_memory else value for name, value in options.items()})
 
 
 def _renumbered(on_preview: Callable[[Sketch], object], indices: Sequence[int], sketch: Sketch) -> None:

@@ -105,6 +105,7 @@ class Runtime(ABC):
     # else in prefill must then be the same to the bit, and decoded tokens must never stand in for a prompt's.
     rounds_prompts = False
     precision: str | None = None  # what its weights are rounded to, if they are
+    has_lens = True  # whether `norm` and `head` can read out any layer's states
     has_parts = False  # whether it offers `edited_layer`, `attention_output`, `input_norm` and `feed_forward`
 
     @abstractmethod

@@ -18,6 +18,7 @@ from mmdecode.core.masking import is_constrained, ruled_out
 from mmdecode.core.model import Output
 from mmdecode.core.state import RequestState, catching
 from mmdecode.core.waves import WaveOrder, Waves
+from mmdecode.errors import UnsupportedError
 
 # What guides see of a token that a constraint rules out. They subtract logits, so it must be finite.
 _RULED_OUT = -1e4
@@ -184,7 +185,7 @@ class Evidence:
 
     @property
     def tokens(self) -> list[list[int]]:
-        """Those tokens. Use this and not `row.tokens`, which lacks a draft or a beam."""
+        """Those tokens; -1 for one that a picture still lacks. Not `row.tokens`, which lacks a draft or a beam."""
         return [row.tokens_at(node) for row, node in self.picks]
 
     @property
@@ -203,6 +204,8 @@ class Evidence:
     def lens(self, layers: Sequence[int], norm: bool = True) -> Tensor:
         """[n, layers, vocabulary]: the output head applied to those layers' states, after the final norm if `norm`."""
         runtime, device = self.runtime, self.logits.device
+        if not runtime.has_lens:
+            raise UnsupportedError("This model's head cannot read its layers' states. Use `hidden` instead of `lens`.")
         states = [
             runtime.norm(self.hidden(layer)).to(device) if norm and layer < runtime.depth else self.hidden(layer)
             for layer in layers

@@ -40,14 +40,14 @@ class VARCoDe(Relay):
     """Approximate. Collaborative decoding: a large VAR draws the first `scales`, and a small one the rest.
 
     Chen et al., CVPR 2025, arXiv 2411.17787. The model that draws is the large one. `refiner` is the small one, as a
-    checkpoint's name or a loaded painter. Nothing is verified. `scales` defaults to all but the last two, or to the
-    number that a fine-tuned pair was made for. `temperature` acts after the cut-offs, on all but the last three
-    scales; the authors use 1.1, with `top_k=600`.
+    checkpoint's name or a loaded painter; by default VAR-d16, or a fine-tuned drafter's partner. Nothing is verified.
+    `scales` defaults to all but the last two, or to the number that a fine-tuned pair was made for. `temperature` acts
+    after the cut-offs, on all but the last three scales; the authors use 1.1, with `top_k=600`.
     """
 
     approximate: ClassVar[bool] = True
 
-    refiner: str | Any = "FoundationVision/var/var_d16.pth"
+    refiner: str | Any | None = None
     scales: int | None = None
     temperature: float = 1.0
     _refiners: WeakKeyDictionary[ScaleGenerator, ScaleGenerator] = field(
@@ -56,7 +56,8 @@ class VARCoDe(Relay):
 
     def __post_init__(self) -> None:
         require(self.scales is None or self.scales in range(1, 256), "VARCoDe's scales must be a whole number from 1.")
-        require(0 < self.temperature < math.inf, "VARCoDe's temperature must be above 0.")
+        is_valid = isinstance(self.temperature, int | float) and 0 < self.temperature < math.inf
+        require(is_valid, "VARCoDe's temperature must be a number above 0.")
 
     def handover(self, generator: TokenGenerator) -> Handover:
         if not isinstance(generator, ScaleGenerator):
@@ -76,9 +77,9 @@ class VARCoDe(Relay):
         return Handover(refiner, scales[count].start, methods)
 
     def _refiner(self, large: ScaleGenerator) -> ScaleGenerator:
-        if isinstance(self.refiner, str | os.PathLike):
+        if self.refiner is None or isinstance(self.refiner, str | os.PathLike):
             if large not in self._refiners:
-                self._refiners[large] = large.sibling(os.fspath(self.refiner))
+                self._refiners[large] = large.sibling(os.fspath(self.refiner or large.usual_refiner))
             return self._refiners[large]
         refiner = getattr(self.refiner, "generator", self.refiner)
         if not isinstance(refiner, ScaleGenerator):

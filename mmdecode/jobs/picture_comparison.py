@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -51,16 +51,17 @@ class _Subject:
 class _Set:
     name: str
     generator: Generator
-    options: dict[str, Any]
+    common: dict[str, Any]  # options
+    changes: dict[str, Any]
     measured: list[Measured] = field(default_factory=list)
     _drawings: dict[str, Drawing] = field(default_factory=dict)
 
     def drawing(self, order: Order) -> Drawing:
-        """A record's own options go over the set's. Only the latest is kept, since it holds an engine."""
+        """The set's options go over a record's own. Only the latest is kept, since it holds an engine."""
         from mmdecode.api.drawing import drawing_of
 
         if (key := repr(order.options)) not in self._drawings:
-            self._drawings = {key: drawing_of(self.generator, {**self.options, **order.options})}
+            self._drawings = {key: drawing_of(self.generator, {**self.common, **order.options, **self.changes})}
         return self._drawings[key]
 
     def draw(self, subject: _Subject) -> tuple[Picture, float]:
@@ -96,8 +97,10 @@ def compare_pictures(
     require(isinstance(count, int) and count > 0, "count must be a whole number, 1 or more.")
     require(isinstance(gallery, int) and gallery >= 0, "gallery must be a whole number, 0 or more.")
     require("methods" not in options, "Give the methods in the sets. The plain model is always one of them.")
-    orders, parsed = read_orders(prompts, prompt_field, prompt_template, limit, warn), [*parse_sets(sets, SET_OPTIONS)]
-    parsed = [own for own in parsed if own[1] or own[2]]
+    require("on_preview" not in options, "A comparison has no previews, which would spoil its times.")
+    require(isinstance(prompts, Iterable | os.PathLike), "prompts must be a list, or a file's name.")
+    orders = read_orders(prompts, prompt_field, prompt_template, limit, warn)
+    parsed = [(name, used, changes) for name, used, changes in parse_sets(sets, SET_OPTIONS) if used or changes]
     require(parsed, "Give at least one set that differs from the plain model, as in --with zipar.")
     total = len(orders) * count * (1 + len(parsed))
     require(total <= MAX_PICTURES, f"That is {total:,} pictures, and the limit is {MAX_PICTURES:,}. Use --limit.")
@@ -105,11 +108,13 @@ def compare_pictures(
 
     options = {name: value for name, value in options.items() if value is not None}
     generator = _generator(model, {name: options.pop(name) for name in _OF_LOADING if name in options})
+    is_whole = getattr(generator, "tuned_as", None) is None
+    require(is_whole, "A model that is fine-tuned for VARCoDe has no plain pictures. Compare on the stock one.")
     subjects = [*_subjects(generator, orders, count, seed)]
-    lineup = [_Set("plain", generator, options)]
+    lineup = [_Set("plain", generator, options, {})]
     for name, methods, changes in parsed:
         own = generator.rounded("auto") if changes.pop("fast", False) else generator
-        lineup.append(_Set(name, own, {**options, **changes, "methods": methods}))
+        lineup.append(_Set(name, own, options, {**changes, "methods": methods}))
     _draw(lineup, subjects, progress)
 
     result = picture_sheet.summary(generator.source, [(own.name, own.measured) for own in lineup])

@@ -180,6 +180,9 @@ class DecodeContext:
         groups = list(self._layer_groups(tables.runtime.depth))
         self.hidden = self._embed(adapter, groups[0].on_device.to(adapter.device))
         self.metadata = [own for group in groups for own in self._metadata(tables, group)]  # per layer
+        # On a CPU, gathering whole waves into rectangles costs more than it saves.
+        are_waves = all(len(item.inputs) > 1 and item.visible.all() for item in items)
+        self._is_wide = are_waves and self.hidden.is_cpu and not cache.static
 
     def _layer_groups(self, depth: int) -> Iterator[LayerGroup]:
         firsts = {slot.pool.layers.start for sequence in self.sequences for slot in sequence.slots}
@@ -248,12 +251,6 @@ class DecodeContext:
     @cached_property
     def conditions(self) -> Conditions:
         return Conditions([sequence.condition for sequence in self.sequences], self.packing.counts.tolist())
-
-    @cached_property
-    def _is_wide(self) -> bool:
-        """Whether these are whole waves on a CPU, where gathering them into rectangles costs more than it saves."""
-        are_waves = all(len(item.inputs) > 1 and item.visible.all() for item in self.items)
-        return self.hidden.is_cpu and not self.packing.static and are_waves
 
     def fusable(self, layer: int) -> AttentionMetadata | None:
         return None if layer in self.written_out or not self.stores else self.metadata[layer]

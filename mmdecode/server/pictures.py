@@ -46,6 +46,7 @@ class PictureBackend(Backend):
         self._drawing = lru_cache(maxsize=16)(self._new_drawing)  # so that equal requests are guided together
         self._also_answers = isinstance(painter, VLM)
         self._own_loop = asyncio.Lock()
+        self._last_pass = threading.Lock()  # an abandoned request's thread outlives its hold on the other
 
     def check(self, model: str) -> None:
         given = {name for name, value in self.config.options.items() if value is not None}
@@ -110,9 +111,13 @@ class PictureBackend(Backend):
             if is_over.is_set():
                 raise _Abandoned
 
+        def draw() -> dict[int, Picture]:
+            with self._last_pass:
+                return dict(drawing.run([condition] * len(seeds), seeds, progress))
+
         async with self._own_loop:
             with self.metrics.running.track_inprogress():
-                pictures = await self.aside(lambda: dict(drawing.run([condition] * len(seeds), seeds, progress)))
+                pictures = await self.aside(draw)
         for _ in seeds:
             self.metrics.count_end("length")
         return [pictures[index] for index in range(len(seeds))]

@@ -83,7 +83,9 @@ def hub(golden, tmp_path, monkeypatch):
     for name, stored in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         torch.save(stored, tmp_path / name)
-    monkeypatch.setattr(checkpoints, "hf_hub_download", lambda repository, file: str(tmp_path / repository / file))
+    monkeypatch.setattr(
+        checkpoints, "hf_hub_download", lambda repository, file, **hub: str(tmp_path / repository / file)
+    )
     return tmp_path
 
 
@@ -100,7 +102,7 @@ def test_var_by_hub_name_and_path(golden, hub):
 def test_a_tuned_pair_knows_its_scales_and_draws_only_together(golden, hub):
     io, large = golden.io("code"), mm.load("Zigeng/VAR_CoDe/drafter_4.pth", device="cpu")
     options = {"guidance": 2.5, "temperature": 0}
-    picture = large.draw(int(io["labels"][0]), methods="varcode:refiner=Zigeng/VAR_CoDe/refiner_4.pth", **options)
+    picture = large.draw(int(io["labels"][0]), methods="varcode", **options)
     assert picture.tokens == io["greedy_tokens_n4"][0].tolist()
     for methods, message in [
         (None, "draws only as part of VARCoDe"),
@@ -109,6 +111,26 @@ def test_a_tuned_pair_knows_its_scales_and_draws_only_together(golden, hub):
     ]:
         with pytest.raises(mm.MMDecodeError, match=message):
             large.draw(1, methods=methods)
+
+
+def test_a_refiner_is_fetched_like_its_drafter_and_must_share_its_autoencoder(golden, hub, monkeypatch):
+    large, asked, download = mm.load("FoundationVision/var", cache_dir="mine"), [], checkpoints.hf_hub_download
+    monkeypatch.setattr(checkpoints, "hf_hub_download", lambda *file, **own: asked.append(own) or download(*file))
+    large.draw(1, methods="varcode")
+    assert asked == [{"cache_dir": "mine"}]
+
+    checkpoints.save(large.model, hub / "other", vae="vae.safetensors")
+    changed(golden, "var_vae", hub / "other/vae.safetensors", **{"quantize.embedding.weight": torch.ones(64, 8)})
+    with pytest.raises(mm.MMDecodeError, match="same autoencoder"):
+        large.draw(1, methods=mm.VARCoDe(hub / "other"))
+
+
+@pytest.mark.parametrize(
+    ("name", "option"), [("dd_var", {"heads": 7}), ("dd_llamagen", {"sides": [1]}), ("nar_c2i", {"vae": "any.pt"})]
+)
+def test_an_option_that_would_do_nothing_is_refused(golden, name, option):
+    with pytest.raises(mm.MMDecodeError, match=rf"{min(option)} (does not apply|out)"):
+        load(golden, name, **option)
 
 
 @pytest.mark.parametrize(("name", "file"), [("dd_var", ""), ("dd_llamagen", "/LlamaGen-DD/llamagen-B.pt")])

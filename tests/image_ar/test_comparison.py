@@ -78,6 +78,11 @@ def test_continuous_tokens_have_no_likelihood(compare, family, sets):
     assert np.diff([own["passes"] for own in result["sets"]])[-1] < 0
 
 
+def test_a_sets_option_goes_over_a_records(compare):
+    result = compare([{"prompt": 3, "guidance": 4}], ["guidance={1,4}"], model=generators.llamagen(4), guidance=2)
+    assert [own["same_tokens"] == 1 for own in result["sets"]] == [True, False, True]
+
+
 def test_prompts_and_names_stay_text(compare):
     prompt = "<script>alert(1)</script> & {{ 7 * 7 }}"
     compare([prompt], {"<b>bold": "zipar"}, model=mm.wrap(*generators.janus()))
@@ -99,6 +104,7 @@ def test_only_a_sheet_is_replaced(compare):
     ("prompts", "sets", "options", "message"),
     [
         ([1], [], {}, "at least one set"),
+        (1, "zipar", {}, "must be a list"),
         ([1], "vcd", {}, "is for text"),
         ([1], "beams=2", {}, "option of a set"),
         ([1, 99], "zipar", {}, "Unknown class 99"),

@@ -159,6 +159,20 @@ def test_a_large_photo_and_its_mask_are_cut_alike(tmp_path):
     assert np.argwhere(varies).tolist() == [[0, 0], [0, 1]]
 
 
+def test_each_prompt_starts_from_its_own_array():
+    dark = np.zeros((20, 20, 3), np.uint8)
+    patched = dark.copy()
+    patched[4:9, 4:16] = 255  # where `repr` has an ellipsis
+    pictures = generators.llamagen(20).draw_many([1, 1], each=[{"image": dark}, {"image": patched}], keep=0.95)
+    assert [grid(picture)[5, 5] for picture in pictures] == [0, 47]
+
+
+def test_emu3_encodes_in_half_precision():
+    model, processor = generators.emu3.__wrapped__()
+    picture = mm.wrap(model.bfloat16(), processor).draw("a fox", image=tiny.picture(0), size=8)
+    assert len(picture.tokens) == 23
+
+
 PHOTO = Image.new("RGB", (6, 6), "red")
 
 

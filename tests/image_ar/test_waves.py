@@ -231,6 +231,18 @@ def test_zipar_is_not_for_text():
         tiny.vlm("llava").ask(None, "Hello", methods="zipar")
 
 
+@pytest.mark.parametrize("kind", ["var", "nar"])
+def test_there_is_no_lens(kind):
+    class Looking(mm.Guide):
+        runs_on = ("image",)
+
+        def guide(self, scores, evidence):
+            return evidence.lens([evidence.runtime.depth])[:, 0]
+
+    with pytest.raises(mm.MMDecodeError, match="instead of `lens`"):
+        subject(kind)[0].draw(1, methods=Looking())
+
+
 def test_waves_take_no_penalty():
     drawing = drawing_of(generators.nar().generator, {})
     request = drawing.request(drawing.prompt(1), 0)

@@ -3,8 +3,10 @@
 import base64
 import io
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import openai
 import pytest
 from openai.types import ImagesResponse
@@ -51,6 +53,23 @@ def test_only_the_operator_names_a_refiner(tmp_path):
             with pytest.raises(openai.APIStatusError, match="varcode") as refusal:
                 generate(server, "2", {"methods": asked})
             assert refusal.value.status_code in (400, 403)
+
+
+def test_a_request_waits_for_the_last_pass_of_an_abandoned_one(tmp_path):
+    large, begun, go_on = generators.var(), threading.Event(), threading.Event()
+    save(generators.var(1).model, tmp_path, pixels=True)
+
+    def hold(*arguments):
+        begun.set()
+        go_on.wait(10)
+
+    large.model.word_embed.register_forward_hook(hold)
+    with serving(large, methods=f"varcode:refiner={tmp_path}") as server:
+        with pytest.raises(httpx.TimeoutException):
+            server.http.post("/v1/images/generations", json={"prompt": "1"}, timeout=0.5)
+        assert begun.wait(10)
+        threading.Timer(0.7, go_on.set).start()
+        assert len(generate(server, "1")) == 1
 
 
 def test_a_model_that_answers_and_draws_does_both():

@@ -176,11 +176,12 @@ class ScaleGenerator(TokenGenerator):
     draws_in_waves: ClassVar[bool] = True
 
     pyramid: Pyramid
+    usual_refiner: str
     tuned_as: tuple[str, int] | None = None  # "drafter" or "refiner", and the scales that the pair's drafter draws
 
     @abstractmethod
     def sibling(self, name: str) -> ScaleGenerator:
-        """Another checkpoint of this family, on the same device, with the same autoencoder and precision."""
+        """Another checkpoint of this family, on the same device, and in the same precision."""
 
     @abstractmethod
     def shares_codes(self, other: ScaleGenerator) -> bool:
@@ -191,7 +192,6 @@ class DistilledGenerator(Generator):
     """Maps a Gaussian vector for each token to the whole picture, in one pass."""
 
     makes: ClassVar[str] = DISTILLED
-    refused_options = ("pixels", "text_encoder")
 
     takes = "class"
     length: int  # tokens

@@ -181,6 +181,8 @@ class Checkpoint:
         return {key: value for key, value in self.hub.items() if key not in ("revision", "subfolder")}
 
     def check_options(self, family: str, refused: Sequence[str]) -> None:
+        both = self.settings.pixels and self.settings.vae is not None
+        require(not both, f"{self.file} draws pixels itself, and has no autoencoder. Leave vae out.")
         for name in refused:
             is_default = getattr(self.settings, name) == getattr(Settings(), name)
             require(is_default, f"{name} does not apply to {self.file}, which is a {family}. Leave it out.")

@@ -59,7 +59,8 @@ class Emu3(Pretrained):
         return choose_runtime(Stack.of(self.decoder, self.model.lm_head), name, compile)
 
     def grid_of(self, pixels: Tensor) -> Tensor:
-        given = (2 * pixels - 1)[None].to(home(self.model.model.vqmodel))
+        autoencoder = self.model.model.vqmodel
+        given = (2 * pixels - 1)[None].to(home(autoencoder), autoencoder.dtype)
         tokens: Tensor = self.model.model.get_image_tokens(given, torch.tensor([pixels.shape[1:]]))
         return tokens.view(pixels.shape[1] // self.cell, -1)[:, :-1].long()  # each row ends in a marker
 

@@ -54,6 +54,8 @@ def _diagonal_by_diagonal(side: int) -> WaveOrder:
 class _TwoHeads(Runtime):
     """Around the runtime of all blocks and the lower head. Last states and logits are both heads', side by side."""
 
+    has_lens = False
+
     def __init__(self, lower: Runtime, right: Any) -> None:
         self._lower, self._right_norm = lower, right.norm
         kernel = INT8 if lower.precision else kernel_for([right.head]) if "tuned" in lower.name else PLAIN

@@ -121,6 +121,8 @@ class _Student(DistilledGenerator):
 
 
 class VARStudent(_Student):
+    refused_options = ("heads", "grid", "text_encoder")
+
     def __init__(
         self, network: VARStudentNetwork, quantiser: Quantiser, painting: Painting, split: int, restart: int
     ) -> None:
@@ -149,6 +151,8 @@ class VARStudent(_Student):
 
 
 class LlamaGenStudent(_Student):
+    refused_options = ("pixels", "sides", "text_encoder")
+
     def __init__(self, network: LlamaGenStudentNetwork, painting: CodeDecoder, split: int, restart: int) -> None:
         super().__init__(network)
         self.painting, self.split, self.restart = painting, split, restart

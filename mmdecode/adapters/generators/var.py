@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -108,6 +108,7 @@ class _Scales(Waves):
 class VAR(ScaleGenerator):
     takes = "class"
     guidance, top_k, top_p = 5.0, 900, 0.95
+    usual_refiner = "FoundationVision/var/var_d16.pth"
     refused_options = ("heads", "grid", "text_encoder", "split", "restart", "sides")
 
     def __init__(self, network: VARNetwork, quantiser: Quantiser, painting: Painting) -> None:
@@ -116,6 +117,7 @@ class VAR(ScaleGenerator):
         self.depth, self.vocabulary = len(network.blocks), network.head.out_features
         self.classes = network.class_emb.num_embeddings - 1
         self.grid, self.cell = (self.pyramid.rows, self.pyramid.columns), painting.cell
+        self._hub: Mapping[str, Any] = {}  # how it was downloaded, which also holds for a sibling
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, weights: Weights, device: torch.device, dtype: torch.dtype | None) -> VAR:
@@ -124,18 +126,24 @@ class VAR(ScaleGenerator):
         return cls(network, *load_autoencoder(checkpoint, network, device, dtype))._from(checkpoint)
 
     def _from(self, checkpoint: Checkpoint) -> Self:
+        self._hub = checkpoint.hub_elsewhere
         if tuned := _TUNED_FOR_CODE.match(checkpoint.file):
             self.tuned_as = (tuned[1], int(tuned[2]))
+            self.usual_refiner = f"{checkpoint.home}/{checkpoint.file.replace('drafter', 'refiner', 1)}"
         return self
 
     def sibling(self, name: str) -> VAR:
-        checkpoint = locate(name, {}, {})
+        checkpoint = locate(name, self._hub, {})
         if checkpoint is None:
             raise MMDecodeError(f"{name!r} is not a VAR checkpoint, a folder with one, or a published name.")
-        network = load_network(checkpoint.weights(), self.device, self.model.blocks[0].attn.mat_qkv.weight.dtype)
+        dtype = self.model.blocks[0].attn.mat_qkv.weight.dtype
+        network = load_network(checkpoint.weights(), self.device, dtype)
         ours, theirs = self.model.word_embed.in_features, network.word_embed.in_features
         require(ours == theirs, f"{name!r} is for another autoencoder: it has {theirs} channels, not {ours}.")
-        return VAR(network, self.quantiser, self.painting)._from(checkpoint).approximated(self.approximation)
+        quantiser = self.quantiser
+        if checkpoint.settings.vae or checkpoint.settings.pixels:  # it names its own, which may not be ours
+            quantiser, _ = load_autoencoder(checkpoint, network, self.device, dtype)
+        return VAR(network, quantiser, self.painting)._from(checkpoint).approximated(self.approximation)
 
     def shares_codes(self, other: ScaleGenerator) -> bool:
         ours = self.quantiser.embedding.weight

@@ -30,6 +30,8 @@ def _rounded(block: Block, arithmetic: Arithmetic) -> list[Linear]:
 
 
 class ScaleRuntime(Runtime):
+    has_lens = False  # the head's norm needs the class
+
     def __init__(self, network: VARNetwork, packs: bool, arithmetic: Arithmetic | None) -> None:
         self.depth = len(network.blocks)
         matrices = [matrix for block in network.blocks for matrix in block.matrices]

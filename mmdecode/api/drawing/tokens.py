@@ -58,13 +58,14 @@ class CausalDrawing(Drawing):
         self.generator, self.frame = generator, generator.frame(self.size)
         self.length = self.frame.length
         self.params = self._sampling(top_k, top_p)
-        if approximation := generator.approximation.decoder_precision:
-            self.settings |= {"approximate": True, "decoder_precision": approximation}
 
         relay = next((method for method in self.methods if isinstance(method, Relay)), None)
         if isinstance(generator, ScaleGenerator) and generator.tuned_as is not None:
             require(relay, f"This model is a fine-tuned {generator.tuned_as[0]}, and draws only as part of VARCoDe.")
         self.handover = None if relay is None else relay.handover(generator)
+        models = [generator, self.handover.successor] if self.handover else [generator]
+        for precision in filter(None, (model.approximation.decoder_precision for model in models)):
+            self.settings |= {"approximate": True, "decoder_precision": precision}
         own = [method for method in self.methods if method is not relay]
         own += self.handover.methods if self.handover else ()
 
