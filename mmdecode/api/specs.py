@@ -14,7 +14,7 @@ from mmdecode import dropping, hallucination, image_ar, speculative, verificatio
 from mmdecode.api import local_methods, sweeps
 from mmdecode.api.splitting import QUOTED, quote, split_methods, split_settings, unquote
 from mmdecode.core.method import Method
-from mmdecode.core.notation import is_plain, settings, show, written
+from mmdecode.core.notation import is_plain, settings, show, written, written_settings
 from mmdecode.errors import MMDecodeError, require, unknown
 
 Methods = Method | str | Iterable[Method | str] | None
@@ -202,12 +202,12 @@ def _convert(text: str, hint: Any) -> Any:
 
 def spec(method: Method) -> str:
     """A method with all its settings, in the notation that `parse` reads."""
-    return spec_with(method, [item.name for item in settings(type(method))])
+    return spec_with(method, written_settings(method))
 
 
 def spec_with(method: Method, keys: Sequence[str]) -> str:
     """A method with some of its settings. Only a value that would be misread is put in quotes."""
-    values = {key: getattr(method, key) for key in keys}
+    values = {key: getattr(method, key) for key in keys if key in written_settings(method)}
     try:
         hints = get_type_hints(type(method))
     except NameError:  # a class whose annotations name something local

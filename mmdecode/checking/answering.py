@@ -19,14 +19,19 @@ from mmdecode.api.media import MediaReader
 from mmdecode.api.messages import DESCRIBE, conversation
 from mmdecode.checking.measure import Contender, Stopwatch
 from mmdecode.checking.report import Mismatch, expect
+from mmdecode.core.context import MethodContext
+from mmdecode.core.drafts import Guess, Proposer
 from mmdecode.core.guard import Guard
 from mmdecode.core.method import Drafter, Guide, Method
+from mmdecode.core.results import Stats
+from mmdecode.core.state import RequestState
 from mmdecode.errors import UnsupportedError
 from mmdecode.hallucination import AGLA, CNTP, MVP, CLIPGuided
-from mmdecode.speculative import NGram
+from mmdecode.speculative import MSD, NGram
 from mmdecode.utils.video import Video
 
 _PROMPT = "Describe this image in detail."
+_ENOUGH_TO_JUDGE, _POOR_RATE = 16, 1.2  # tokens, and tokens per pass
 _SIDE_ANSWER = 8  # tokens of a description that a method asks for first
 
 
@@ -53,6 +58,24 @@ def video_methods() -> dict[str, Method]:
 def _search_for(methods: Sequence[Method]) -> dict[str, Any]:
     """The checks are greedy, unless a method refuses that."""
     return {"do_sample": True} if any(isinstance(method, CNTP) for method in methods) else {}
+
+
+class _TreeSize(Drafter, Proposer):
+    """Fixes the size of the tree that the drafters share, so that they never rest and their figures can be compared."""
+
+    size = 16
+
+    def drafting(self, engine: MethodContext) -> Proposer:
+        return self
+
+    def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
+        return [[] for _ in rows]
+
+
+def _yield(stats: Stats, is_trained: bool) -> str:
+    rate = (stats.new_tokens - 1) / max(1, stats.passes - 1)  # the first token comes from the prefill
+    is_poor = is_trained and stats.new_tokens >= _ENOUGH_TO_JUDGE and rate < _POOR_RATE
+    return f"{rate:.2f} tokens per pass" + ": the drafter is hardly ever right, and may not suit this model" * is_poor
 
 
 class Answering:
@@ -169,13 +192,14 @@ class Answering:
         plain = self.ours(inputs, methods, output_scores=True, output_logits=True)
         if not drafters:
             self.ours(inputs, [*methods, *(drafters := [NGram(nodes=8)])])
-        drafted = self.ours(inputs, [*methods, *drafters], output_logits=True)
+        sizing = [] if any(isinstance(own, Drafter) and own.size for own in drafters) else [_TreeSize()]
+        drafted = self.ours(inputs, [*methods, *drafters, *sizing], output_logits=True)
         agreement = self._agreement(plain, drafted, plain.scores, slack=1 + 3 * len(methods))
         same = int((plain.sequences == drafted.sequences)[0, -len(plain.logits) :].cumprod(0).sum())
         for at, (first, second) in enumerate(zip(plain.logits[:same], drafted.logits, strict=False)):
             distance = float((first - second).abs().max())
             expect(distance <= self._tolerance(first), f"the logits of token {at} differ by up to {distance:.3g}")
-        return f"{agreement}, in {drafted.stats[0].passes} passes for {plain.stats[0].passes}"
+        return f"{agreement}, {_yield(drafted.stats[0], is_trained=any(isinstance(own, MSD) for own in drafters))}"
 
     def together(self, methods: Sequence[Method]) -> str:
         """`drafting`, with their own drafters if they have any; or a plain run, if their search takes none."""

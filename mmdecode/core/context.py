@@ -35,6 +35,7 @@ class MethodContext:
     isolates: bool = True  # whether an error fails only its own request, or is raised
     trees: bool = True  # whether drafts may branch, or must be chains
     drafts: bool = True  # whether a pass can score any
+    rehearsal: Any = field(default=None, kw_only=True, repr=False)  # a `Rehearsal`, for a drafter
     search: Any = field(default=None, init=False, repr=False)  # the `Search`, once it is made
     _proposers: dict[int, Any] = field(default_factory=dict, repr=False)
 

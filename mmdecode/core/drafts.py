@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
+
+from torch import Tensor
 
 from mmdecode.core.scores import Pick, Scores
 from mmdecode.core.state import RequestState
+from mmdecode.core.tree import Tree
 
 
 class _Guess(NamedTuple):
@@ -52,10 +55,24 @@ class Verification(Protocol):
         ...
 
 
+class Rehearsal(Protocol):
+    """Passes on the requests' own caches that leave no trace. A drafter may run them while it drafts."""
+
+    def logits(self, trees: Mapping[RequestState, Tree], layers: Sequence[int]) -> Tensor:
+        """[new nodes of all trees, vocabulary] from these layers alone. A tree starts with the last emitted token."""
+        ...
+
+    def discard(self, rows: Iterable[RequestState]) -> None:
+        """Take the nodes out of the caches again. This must follow, even after an error."""
+        ...
+
+
 class Proposer(ABC):
     """A drafter at work for the requests that share their methods."""
 
     eager = False  # whether `observe` asks for the choice at every node, so that all are best made at once
+    # Proposers with an equal one guess equally well, so what was measured of them holds from one engine to the next.
+    reputation: Hashable = None
 
     @abstractmethod
     def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+_BLOCK = 64  # tokens
 
 
 def send(values: Any, device: torch.device) -> Tensor:
@@ -24,6 +27,22 @@ def argmax(scores: Tensor) -> Tensor:
     if scores.is_cpu and scores.dtype == torch.float32:
         return torch.from_numpy(scores.detach().numpy().argmax(-1))
     return scores.argmax(-1)
+
+
+def top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`scores.topk(count)` for [n, vocabulary]. That is slow on a CPU, which searches only the best blocks."""
+    blocks = scores.shape[1] // _BLOCK
+    if not scores.is_cpu or blocks <= 4 * count:
+        return scores.topk(count)
+    values = scores.detach().float().numpy()
+    rows = np.arange(len(values))[:, None]
+    maxima = scores[:, : blocks * _BLOCK].unflatten(1, (blocks, _BLOCK)).amax(2).float().numpy()
+    best_blocks = maxima.argpartition(-count)[:, -count:]
+    inside = (best_blocks[:, :, None] * _BLOCK + np.arange(_BLOCK)).reshape(len(values), -1)
+    remainder = np.arange(blocks * _BLOCK, values.shape[1])[None].repeat(len(values), 0)
+    columns = np.concatenate([inside, remainder], 1)
+    best, places = torch.from_numpy(values[rows, columns]).topk(count)
+    return best.to(scores.dtype), torch.from_numpy(columns[rows, places.numpy()])
 
 
 def is_surely_empty(mask: Tensor) -> bool:

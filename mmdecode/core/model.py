@@ -34,6 +34,7 @@ class Feature(Enum):
     ATTENTION = "reads attention weights"
     EMBEDDINGS = "lets a method read and change the prompt's embeddings"
     CHUNKS = "computes a prompt in parts"
+    SKIPPING = "runs a pass through only some of the layers"
     PARTS = "reaches a layer's MLP and projections"
 
 

@@ -59,6 +59,15 @@ def gumbel(keys: Sequence[int], count: int | Tensor, device: torch.device) -> Te
     return uniform(keys, count, device).neg_().log1p_().neg_().log_().neg_()
 
 
+def gumbel_at(key: int, column: int) -> float:
+    """One value of `gumbel`, worked out on the host. It agrees up to rounding."""
+    state = (key + (column + 1) * _GOLDEN) % 2**64
+    for shift, factor in _ROUNDS:
+        state = (state ^ state >> shift) * factor % 2**64
+    share = min(((state >> 16) + 0.5) * 2.0**-48, 1 - 2.0**-24)
+    return -math.log(-math.log1p(-share))
+
+
 def normal(keys: Sequence[int], shape: Sequence[int], device: torch.device) -> Tensor:
     """[len(keys), *shape] standard normal noise (Box-Muller)."""
     count = math.prod(shape)

@@ -7,8 +7,23 @@ from typing import Any
 NO_KEY = "#no-key"  # ends the entry of a method that could not be identified
 
 
+# For a setting's `field(metadata=...)`.
+LATER = {"written": "if set"}  # added after a release, whose stored outlines must still match
+SECRET = {"written": "never"}
+
+
 def settings(kind: type) -> list[Field[Any]]:
     return [item for item in fields(kind) if item.init] if is_dataclass(kind) else []
+
+
+def written_settings(method: Any) -> list[str]:
+    """The names of those that are written down when a method is stored or shown."""
+    names = []
+    for item in settings(type(method)):
+        when = item.metadata.get("written", "always")
+        if when == "always" or (when == "if set" and getattr(method, item.name) != item.default):
+            names.append(item.name)
+    return names
 
 
 def is_plain(value: object) -> bool:
@@ -33,4 +48,4 @@ def written(name: str, texts: dict[str, str]) -> str:
 
 def outline(method: Any) -> str:
     """A method's name and settings, without quotes. Stored runs hold this text, so it must never change."""
-    return written(method.name, {item.name: show(getattr(method, item.name)) for item in settings(type(method))})
+    return written(method.name, {name: show(getattr(method, name)) for name in written_settings(method)})

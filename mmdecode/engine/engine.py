@@ -53,8 +53,8 @@ class Engine:
             memory.claim(self.adapter.approximation)
         self.memory = memory
         self.runner = make_runner(self.adapter, config.runtime, config.compile)
-        self.intake = Intake(self.adapter, self.runner, config, memory)
         self.executor = Executor(self.adapter, self.runner, config)
+        self.intake = Intake(self.adapter, self.runner, config, memory, self.executor.rehearsal)
         self.scheduler = Scheduler(config, self.adapter.device, self.executor.running_bytes)
         self.scheduler.token_bytes = self.runner.runtime.token_bytes
         self.is_broken = False  # whether an exception has come out of `step`

@@ -15,6 +15,7 @@ from mmdecode.core.state import RequestState, Segment
 from mmdecode.core.tree import TRUNK, Tree
 from mmdecode.engine.config import EngineConfig
 from mmdecode.engine.prefix_cache import CachedPrefix, Labels, PrefixCache, label
+from mmdecode.engine.rehearsal import RunnerRehearsal
 from mmdecode.engine.state import Branch, SequenceGroup
 from mmdecode.runner.interface import DecodeItem, ModelRunner, PrefillItem, SeqId
 from mmdecode.runner.masks import block_around
@@ -42,6 +43,7 @@ class Executor:
         self.runner = runner
         self.config = config
         self.prefix_cache = PrefixCache(runner, config.prefix_cache_bytes, config.prefix_cache_entries)
+        self.rehearsal = RunnerRehearsal(runner)
         self._divides = Feature.CHUNKS in runner.supports
 
     def running_bytes(self) -> int:
@@ -134,6 +136,8 @@ class Executor:
         return sum(map(self.runner.used_bytes, _sequences(group)))
 
     def end_prefill(self, group: SequenceGroup) -> None:
+        if sequences := _sequences(group):
+            self.rehearsal.sequences[group.row] = sequences[0]
         group.row.prefills = []
         for branch in group.branches:
             branch.segment = branch.output = None
@@ -194,6 +198,7 @@ class Executor:
                 self.runner.free(branch.seq)
             branch.seq = branch.prefix = None
             branch.computed = 0
+        self.rehearsal.sequences.pop(group.row, None)
         self.end_prefill(group)
 
     def _worth_keeping(self, group: SequenceGroup, branch: Branch, prefix: CachedPrefix) -> CachedPrefix:

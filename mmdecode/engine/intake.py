@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from mmdecode.core.answer_text import AnswerText
 from mmdecode.core.base import MethodBase, own_hook
 from mmdecode.core.context import MethodContext
+from mmdecode.core.drafts import Rehearsal
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.method import Drafter, Guide
 from mmdecode.core.model import Adapter, Feature
@@ -32,12 +33,18 @@ _METHOD_SETS = 64  # that are remembered, with what their drafters have learnt
 
 class Intake:
     def __init__(
-        self, adapter: Adapter, runner: ModelRunner, config: EngineConfig, memory: EncoderCache | None
+        self,
+        adapter: Adapter,
+        runner: ModelRunner,
+        config: EngineConfig,
+        memory: EncoderCache | None,
+        rehearsal: Rehearsal,
     ) -> None:
         self.adapter = adapter
         self.runner = runner
         self.config = config
         self.memory = memory
+        self.rehearsal = rehearsal
         self._method_groups: OrderedDict[Hashable, MethodGroup] = OrderedDict()
         self._places: WeakKeyDictionary[HFProcessors, set[int]] = WeakKeyDictionary()  # that have been used
 
@@ -109,6 +116,7 @@ class Intake:
             isolates=self.config.isolate_errors,
             trees=Feature.TREES in self.runner.supports,
             drafts=Feature.DRAFTS in self.runner.supports,
+            rehearsal=self.rehearsal,
         )
         group = MethodGroup(context, self.runner)
         if shared:

@@ -128,8 +128,16 @@ class _Run:
             options = overlaid(self.settings.options, variant.options)
             own = replace(self.settings, seed=seed if variant.seed is None else variant.seed, options=options)
             self.sets.append(_Set(path, variant, own, resolve(variant.methods)))
+        if self.settings.learn:
+            self._check_learning()
         for each, done in zip(self.sets, team.lead(self._check), strict=True):
             each.done, each.methods = done, with_table(each.methods, each.settings)
+
+    def _check_learning(self) -> None:
+        from mmdecode.training.online import check_learning
+
+        require(len(self.sets) == 1, "A drafter learns in a run with one set of methods.")
+        check_learning(self.sets[0].methods, self.settings.drafter_folder)
 
     def _seed(self) -> int:
         from mmdecode.core.noise import row_seeds
@@ -238,12 +246,22 @@ class _Run:
             self._take_turns(workers, bar)
         finally:
             workers[0].save_table()
+            self._end_learning(workers[0], bar)
         self.table_error = workers[0].table_error
         for own in self.sets if team.rank else ():
             assert own.journal is not None
             own.journal.sync()
             own.journal.close()
         bar.close()
+
+    def _end_learning(self, worker: Worker, bar: tqdm[Any]) -> None:
+        if (learner := worker.learner) is None or self.team.rank:
+            return
+        if self.settings.progress:
+            trials = learner.adopted + learner.rejected
+            outcome = f"its new weights won {learner.adopted} of {trials} trials"
+            bar.write(f"The drafter learnt for {learner.seconds:.1f} s, and {outcome}.", file=sys.stderr)
+        learner.save()
 
     def _take_turns(self, workers: Sequence[Worker], bar: tqdm[Any]) -> None:
         if len(workers) == 1 and self.sets[0].variant.timed is None:

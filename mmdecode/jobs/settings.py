@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmdecode.core.approximation import FastOptions
@@ -66,6 +67,9 @@ class Settings:
     audit: bool = False  # have the guards check the records' own answers, and write none
     answer_field: str | None = None
 
+    learn: bool = False  # have the trained drafter go on learning from the answers
+    save_drafter: PathLike | None = None
+
     def __post_init__(self) -> None:
         for name in ("limit", "batch_size", "cache_mb", "workers"):
             value = getattr(self, name)
@@ -81,6 +85,9 @@ class Settings:
         require(self.prompt is None or self.prompt_field is None, "Give --prompt or --prompt-field, not both.")
         require(self.audit or self.answer_field is None, "answer_field names captions to check. Add audit=True.")
         require(self.draft is not False or not self.draft_table, "--draft-table needs drafting. Leave out --no-draft.")
+        if self.save_drafter is not None:
+            require(self.learn, "--save-drafter saves what a drafter has learnt. Add --learn.")
+            require(self.backend != "ray", "Ray's workers each learn by themselves, so no drafter can be saved.")
         if not self.named:
             require(
                 hasattr(self.model, "ask"), "model must be a name, a folder, or what mm.load or mm.wrap has returned."
@@ -114,6 +121,10 @@ class Settings:
     def named(self) -> bool:
         """Whether the model has yet to be loaded."""
         return isinstance(self.model, str | os.PathLike)
+
+    @property
+    def drafter_folder(self) -> Path | None:
+        return None if self.save_drafter is None else Path(self.save_drafter).expanduser()
 
     @property
     def fields(self) -> Fields:

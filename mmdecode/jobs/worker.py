@@ -23,6 +23,7 @@ from mmdecode.jobs.prompts import Prompts
 from mmdecode.jobs.settings import Settings
 from mmdecode.jobs.tasks import Task
 from mmdecode.speculative import NGram
+from mmdecode.training.online import OnlineLearner
 from mmdecode.utils.look_ahead import Prepared
 from mmdecode.utils.plain import jsonable
 
@@ -69,11 +70,12 @@ class Worker:
             cache_answers=False,
             detokenize=False,
         )
+        self.learner = OnlineLearner(methods, vlm.adapter, settings.drafter_folder) if settings.learn else None
         self.call = Call(
             vlm.adapter if settings.progress else vlm.adapter.without_progress(),
             True,
             config,
-            methods=methods,
+            methods=self.learner.methods if self.learner else methods,
             draft="auto" if settings.draft is None else settings.draft,
             batch_size=settings.batch_size,
             memory=self.memory,
@@ -95,6 +97,8 @@ class Worker:
         with self.call.preparing(self._prepare, tasks) as prepared:
             for output in self.engine.run(self._requests(prepared, report)):
                 report(output.tag, self._result(output))
+                if self.learner:
+                    self.learner.learn()
                 if scheduler.max_requests < batch_size:
                     self.notify(f"Out of memory; going on with batches of {scheduler.max_requests}.")
                 batch_size = scheduler.max_requests

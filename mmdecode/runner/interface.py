@@ -113,6 +113,10 @@ class ModelRunner(ABC):
     def decode(self, items: Sequence[DecodeItem], taps: Collection[int] = ()) -> PassOutput:
         """One row per new node. After an error, the sequences are as they were."""
 
+    def decode_through(self, items: Sequence[DecodeItem], layers: Sequence[int]) -> PassOutput:
+        """`decode` with only these layers, for `Feature.SKIPPING`. Drop the nodes again before any other pass."""
+        raise NotImplementedError
+
     @abstractmethod
     def keep(self, seq: SeqId, nodes: Sequence[int], settle: int = 0) -> None:
         """Drop all other cached nodes. The first `settle` of those kept become settled tokens."""

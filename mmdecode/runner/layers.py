@@ -1,6 +1,6 @@
 """The runner that calls a decoder's layers itself, with all sequences packed into one pass."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from itertools import chain
 
@@ -57,17 +57,29 @@ class LayerRunner(ModelRunner):
             outputs.append(result.output)
         return PassOutput(Output.join(outputs), [starts[item] for item in items])
 
+    def decode_through(self, items: Sequence[DecodeItem], layers: Sequence[int]) -> PassOutput:
+        def step(context: DecodeContext) -> Output:
+            hidden = context.hidden
+            for layer in layers:
+                hidden = self.runtime.layer(layer, hidden, context)
+            return Output(self.runtime.head(self.runtime.norm(hidden)), {})
+
+        return self._pass(items, step)
+
     def _decode(self, items: Sequence[DecodeItem], taps: Collection[int]) -> PassOutput:
+        # A runtime's own `step` knows nothing of edits.
+        step = Runtime.step if any(item.edits for item in items) else type(self.runtime).step
+        return self._pass(items, lambda context: step(self.runtime, context.hidden, context, taps))
+
+    def _pass(self, items: Sequence[DecodeItem], step: Callable[[DecodeContext], Output]) -> PassOutput:
         sequences = self.cache.sequences
         stored = {item.seq: len(item.inputs) if item.stores else 0 for item in items}
         self.cache.prepare(stored)
         # In the order of their lanes, the tokens usually form attention's rectangle as they are.
         ordered = sorted(items, key=lambda item: sequences[item.seq].slots[0].lane)
         context = DecodeContext(self.adapter, self._tables, self.cache, ordered)
-        # A runtime's own `step` knows nothing of edits.
-        step = Runtime.step if any(item.edits for item in items) else type(self.runtime).step
         with self._kernels:
-            output = step(self.runtime, context.hidden, context, taps)
+            output = step(context)
         output.readings = context.readings
         for seq, nodes in stored.items():
             sequences[seq].nodes += nodes

@@ -22,7 +22,7 @@ from mmdecode.runner.kernels.packing import has_room_to_round, kernel_for, packe
 from mmdecode.runner.prefill import PrefillContext
 from mmdecode.runner.stack import Stack, StackRuntime
 
-# Families whose layer computes exactly what `_Layer` does.
+# Families whose layer computes exactly what `TunedLayer` does.
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "emu3")
 _MODULES = {f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES}
 _ACTIVATIONS = ("SiLU", "SiLUActivation")
@@ -91,24 +91,28 @@ def _rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return F.rms_norm(hidden, weight.shape, None, epsilon).mul_(weight)
 
 
-class _Layer:
+class TunedLayer:
+    """A Llama-shaped layer on its weights. A drafter's may lack the first norm, or attend over a wider input."""
+
     def __init__(self, layer: Any, kernel: str) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self.qkv = fuse(kernel, [attention.q_proj, attention.k_proj, attention.v_proj])
         self.out = fuse(kernel, [attention.o_proj])
         self.gate_up = fuse(kernel, [mlp.gate_proj, mlp.up_proj], gated=True)
         self.down = fuse(kernel, [mlp.down_proj])
-        self.attention_norm, self.mlp_norm = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
+        self.attention_norm = getattr(layer.input_layernorm, "weight", None)
+        self.mlp_norm = layer.post_attention_layernorm.weight
         self.query_norm = attention.q_norm.weight if hasattr(attention, "q_norm") else None
         self.key_norm = attention.k_norm.weight if hasattr(attention, "k_norm") else None
-        self.epsilon, self.scale = layer.input_layernorm.variance_epsilon, attention.scaling
+        self.epsilon, self.scale = layer.post_attention_layernorm.variance_epsilon, attention.scaling
         self.size = attention.head_dim
         self.heads = attention.q_proj.out_features // self.size
         self.kv_heads = attention.k_proj.out_features // self.size
 
         self.fused = None
         matrices = [m for m in (self.qkv, self.out, self.gate_up, self.down) if isinstance(m, native.Matrix)]
-        if len(matrices) == 4 and all(map(native.Matrix.fits, _axes(layer))):
+        keeps_width = attention.q_proj.in_features == attention.o_proj.out_features
+        if len(matrices) == 4 and keeps_width and all(map(native.Matrix.fits, _axes(layer))):
             norms = (self.attention_norm, self.mlp_norm, self.query_norm, self.key_norm)
             shape = (self.heads, self.kv_heads, self.size)
             self.fused = FusedLayer(matrices, norms, shape, self.epsilon, self.scale)
@@ -116,8 +120,14 @@ class _Layer:
     def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return _rms_norm(hidden, weight, self.epsilon)
 
+    def input_norm(self, hidden: Tensor) -> Tensor:
+        return hidden if self.attention_norm is None else self._norm(hidden, self.attention_norm)
+
     def attend(self, index: int, hidden: Tensor, context: ForwardContext) -> Tensor:
-        qkv = self.qkv(self._norm(hidden, self.attention_norm)).unflatten(1, (-1, self.size))
+        return self.attend_normed(index, self.input_norm(hidden), context)
+
+    def attend_normed(self, index: int, normed: Tensor, context: ForwardContext) -> Tensor:
+        qkv = self.qkv(normed).unflatten(1, (-1, self.size))
         both, value = qkv.split([self.heads + self.kv_heads, self.kv_heads], 1)
         if self.query_norm is not None and self.key_norm is not None:
             query, key = both.split([self.heads, self.kv_heads], 1)
@@ -172,7 +182,9 @@ class Tuned(StackRuntime):
         self.precision = INT8 if int8 else None
         self.name = f"tuned/{'compiled' if compile else kernel}"
         self.static = compile
-        self._layers: list[_Layer] = [packed(layer, kernel, lambda own: _Layer(own, kernel)) for layer in stack.layers]
+        self._layers: list[TunedLayer] = [
+            packed(own, kernel, partial(TunedLayer, kernel=kernel)) for own in stack.layers
+        ]
         self._head = packed_linear(stack.head, kernel)
         fused = [layer.fused for layer in self._layers if layer.fused]
         self._fused = FusedLayers(fused) if len(fused) == self.depth else None
@@ -200,8 +212,7 @@ class Tuned(StackRuntime):
         return self._layers[index].out(mixed)
 
     def input_norm(self, index: int, hidden: Tensor) -> Tensor:
-        layer = self._layers[index]
-        return _rms_norm(hidden, layer.attention_norm, layer.epsilon)
+        return self._layers[index].input_norm(hidden)
 
     def feed_forward(self, index: int, hidden: Tensor) -> Tensor:
         return hidden + self._layers[index].mlp(hidden)

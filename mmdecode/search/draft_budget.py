@@ -18,13 +18,7 @@ from mmdecode.core.method import Drafter
 from mmdecode.core.state import RequestState
 from mmdecode.errors import require
 from mmdecode.search.costs import Costs
-
-MAX_NODES = 64  # per tree, when the size is chosen automatically
-_FIRST_LIMIT, _LEAST_LIMIT = 15, 7  # guesses to ask for
-_LONGEST_REST = 64  # steps without drafting
-_SAVINGS = 16  # steps' worth of saved time that drafting may lose again, since its gains come in bursts
-_DECAY = 0.95  # per step, of what is known about how far the drafters' probabilities can be trusted
-_FADE = 0.005  # per step without a draft, of that distrust
+from mmdecode.search.ledger import MAX_NODES, Ledger
 
 
 def pool(
@@ -76,6 +70,7 @@ class _Bet:
     """A step whose size was chosen, until its outcome is known."""
 
     costs: Costs
+    ledger: Ledger
     began: float
     drafted: int  # nodes, over all rows
     expected: float  # accepted tokens, by the drafters' own word
@@ -94,12 +89,10 @@ class DraftBudget:
         self.proposers = [engine.drafting(drafter) for drafter in drafters]
         self.eager = any(proposer.eager for proposer in self.proposers)
         self._names = tuple(method.name for method in engine.methods)
-        self._limit = _FIRST_LIMIT
-        self._expected = self._accepted = 1.0  # running sums; their ratio corrects the drafters' probabilities
-        self._profit = 0.0  # running sum of the seconds that drafting saved
+        reputations = tuple(proposer.reputation for proposer in self.proposers)
+        self._reputation = None if None in reputations else reputations
+        self._ledgers: dict[Costs, Ledger] = {}
         self._learning = 0.0  # seconds that the drafters took over the last pass, which count as drafting
-        self._rest = 0  # steps still to go without drafting
-        self._pause = 1  # how long the last rest was
         self._bet: _Bet | None = None
 
     def hang(self, rows: Sequence[RequestState]) -> None:
@@ -125,9 +118,13 @@ class DraftBudget:
 
     def _hang_guesses(self, rows: Sequence[RequestState]) -> None:
         began = DraftBudget.clock()
-        pooled = self._guesses(rows)
         if self.size is None:
-            pooled = self._cut(pooled, DraftBudget.clock() - began + self._learning)
+            costs = self._costs(len(rows))
+            ledger = self._ledger(costs)
+            pooled = self._guesses(rows, ledger.limit)
+            pooled = self._cut(pooled, costs, ledger, DraftBudget.clock() - began + self._learning)
+        else:
+            pooled = self._guesses(rows, self.size - 1)
         for row, guesses in zip(rows, pooled, strict=True):
             for parent, token, _ in guesses:
                 row.tree.add(parent + 1, token)
@@ -143,9 +140,10 @@ class DraftBudget:
             proposer.observe(rows, verdict)
         self._learning = DraftBudget.clock() - began
 
-    def _guesses(self, rows: Sequence[RequestState]) -> list[list[Guess]]:
-        limit = (0 if self._rest else self._limit) if self.size is None else self.size - 1
-        drafts = [proposer.draft(rows, limit) for proposer in self.proposers] if limit else []
+    def _guesses(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
+        if not limit:
+            return [[] for _ in rows]
+        drafts = [proposer.draft(rows, limit) for proposer in self.proposers]
         pooled = []
         for number, row in enumerate(rows):
             own = [draft[number] for draft in drafts]
@@ -153,14 +151,15 @@ class DraftBudget:
             pooled.append((guesses if self.engine.trees else likeliest_chain(guesses))[:limit])
         return pooled
 
-    def _cut(self, pooled: list[list[Guess]], drafting_seconds: float) -> list[list[Guess]]:
+    def _cut(
+        self, pooled: list[list[Guess]], costs: Costs, ledger: Ledger, drafting_seconds: float
+    ) -> list[list[Guess]]:
         """Keep as many of the likeliest guesses, over all rows, as give most tokens per second."""
         ranked = sorted(
             (-guess.probability, rank, row) for row, own in enumerate(pooled) for rank, guess in enumerate(own)
         )
         gains = [0.0, *accumulate(-negated for negated, _, _ in ranked)]  # tokens expected of the best n guesses
-        costs = self._costs(len(pooled))
-        trust = self._accepted / self._expected
+        trust = ledger.trust
 
         def tokens_per_second(option: tuple[int, float]) -> float:
             guesses, seconds = option
@@ -169,38 +168,25 @@ class DraftBudget:
         drafted, _ = max(costs.estimates(len(ranked)), key=tokens_per_second)
         counts = Counter(row for _, _, row in ranked[:drafted])
         if ranked:
-            self._adjust_limit(max(counts.values(), default=0))
-        self._bet = _Bet(costs, DraftBudget.clock(), drafted, gains[drafted], drafting_seconds)
+            ledger.note_size(max(counts.values(), default=0))
+        self._bet = _Bet(costs, ledger, DraftBudget.clock(), drafted, gains[drafted], drafting_seconds)
         return [own[: counts[row]] for row, own in enumerate(pooled)]
 
     def _costs(self, rows: int) -> Costs:
         setting = (self.engine.runtime.name, self._names, (rows - 1).bit_length(), torch.get_num_threads())
         return Costs.of(self.engine.adapter.model, setting)
 
-    def _adjust_limit(self, used: int) -> None:
-        """Ask for twice what the largest tree used, and come down from more only slowly."""
-        self._limit = min(MAX_NODES - 1, max(_LEAST_LIMIT, 2 * used + 1, self._limit * 3 // 4))
+    def _ledger(self, costs: Costs) -> Ledger:
+        """Drafts that lose in a full batch may pay in its tail, so each batch size is judged by itself."""
+        if costs not in self._ledgers:
+            self._ledgers[costs] = Ledger() if self._reputation is None else Ledger.of(costs, self._reputation)
+        return self._ledgers[costs]
 
     def _settle(self, bet: _Bet, accepted: int, rows: int) -> None:
         seconds = DraftBudget.clock() - bet.began
         bet.costs.record(bet.drafted, seconds)
-        if bet.drafted:
-            self._expected = _DECAY * self._expected + bet.expected + 0.05
-            self._accepted = _DECAY * self._accepted + accepted + 0.05
-        else:  # no evidence: distrust fades, or it would keep the drafters from ever proving themselves
-            self._accepted += _FADE * (self._expected - self._accepted)
-        plain = bet.costs.plain
-        self._back_off(plain * (1 + accepted / rows) - seconds - bet.drafting_seconds, plain)
-
-    def _back_off(self, saved: float, plain: float) -> None:
-        """Once drafting has lost a whole step's time, rest; for twice as long each time that it keeps losing."""
-        if self._rest:
-            self._rest -= 1
-        elif plain:
-            self._profit = min(self._profit + saved, _SAVINGS * plain)
-            if self._profit > plain:
-                self._pause = 1
-            elif self._profit < -plain:
-                self._pause = min(2 * self._pause + 2, _LONGEST_REST)
-                self._rest = self._pause
-                self._profit = -plain / 2
+        bet.ledger.note_accuracy(bet.expected if bet.drafted else None, accepted)
+        if plain := bet.costs.plain:
+            # A step without guesses is a plain one, however long it happened to take.
+            steps = (seconds / plain if bet.drafted else 1.0) + bet.drafting_seconds / plain
+            bet.ledger.note_saving(1 + accepted / rows - steps)

@@ -25,19 +25,22 @@ from mmdecode.search.draft_budget import DraftBudget
 from mmdecode.search.validity import NAN, no_token, read_tokens
 
 
-def position_noise(picks: Sequence[Pick], like: Tensor) -> Tensor:
-    """[picks, vocabulary] Gumbel noise, made once per row and position."""
-    places = [(row, row.position(node)) for row, node in picks]
-    made = {row: row.own("noise", dict[int, Tensor]) for row, _ in picks}
-    missing = [(row, position) for row, position in dict.fromkeys(places) if position not in made[row]]
+def position_noise(places: Sequence[tuple[RequestState, int]], width: int, device: torch.device) -> Tensor:
+    """[places, width] Gumbel noise. It is made once per row and output position, for drafters and sampler alike."""
+    made = {row: row.own("noise", dict[int, Tensor]) for row, _ in places}
+    missing = [(row, position) for row, position in dict.fromkeys(places) if len(made[row].get(position, ())) < width]
     if missing:
         keys = [noise.derive(row.request.seed, position) for row, position in missing]
-        for (row, position), vector in zip(missing, noise.gumbel(keys, like.shape[1], like.device), strict=True):
+        for (row, position), vector in zip(missing, noise.gumbel(keys, width, device), strict=True):
             made[row][position] = vector
     for row, vectors in made.items():
         for position in [position for position in vectors if position < row.trunk]:
             del vectors[position]
-    return torch.stack([made[row][position] for row, position in places])
+    return torch.stack([made[row][position][:width].to(device) for row, position in places])
+
+
+def _noise_at(picks: Sequence[Pick], like: Tensor) -> Tensor:
+    return position_noise([(row, row.position(node)) for row, node in picks], like.shape[1], like.device)
 
 
 class _Verification:
@@ -116,10 +119,10 @@ class TreeSampler(Search):
         """[picks] tokens from fully processed scores."""
         sampled = [index for index, pick in enumerate(picks) if pick.row.request.sample]
         if len(sampled) == len(picks):
-            scores = scores + position_noise(picks, scores)
+            scores = scores + _noise_at(picks, scores)
         elif sampled:
             scores = scores.clone()
-            scores[sampled] += position_noise([picks[index] for index in sampled], scores)
+            scores[sampled] += _noise_at([picks[index] for index in sampled], scores)
         return argmax(scores)
 
     def advance(self, rows: Sequence[RequestState], scores: Scores) -> None:

@@ -17,12 +17,13 @@ from mmdecode.core.context import MethodContext
 from mmdecode.core.drafts import Guess, Proposer, Verification
 from mmdecode.core.method import Drafter
 from mmdecode.core.model import Adapter
+from mmdecode.core.notation import is_plain, outline
 from mmdecode.core.prompt import Prompt, Visual
 from mmdecode.core.state import RequestState
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.runner.layer_spec import NeedsOwnForward
-from mmdecode.speculative.draft_runner import DraftRunner
-from mmdecode.speculative.dynamic_tree import grow
+from mmdecode.speculative.draft_runner import DraftRunner, Node
+from mmdecode.speculative.dynamic_tree import LevelGrower, Tip, TreeBounds, is_sized
 
 _STAKE = 0.03  # of a request's time so far, which may be risked on showing its images to the small model
 
@@ -95,6 +96,22 @@ def _size(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
+class _Levels:
+    def __init__(self, runner: DraftRunner, rows: Sequence[RequestState]) -> None:
+        self.runner = runner
+        self.nodes: list[Node] = [(state, state.node(state.row.tokens)) for state in runner.join(rows)]
+
+    def roots(self) -> Tensor:
+        return self.runner.logits(self.nodes)
+
+    def below(self, tips: Sequence[Tip]) -> Tensor:
+        parents = [self.nodes[tip.parent] for tip in tips]
+        self.nodes = [
+            (state, state.tree.add(node, tip.token)) for (state, node), tip in zip(parents, tips, strict=True)
+        ]
+        return self.runner.logits(self.nodes)
+
+
 class Following(Proposer):
     def __init__(self, method: DraftModel, engine: MethodContext) -> None:
         self.method, self.target = method, VisionAdapter.of(engine.adapter)
@@ -105,6 +122,8 @@ class Following(Proposer):
             raise UnsupportedError(
                 f"{method.name}'s small model cannot score trees: {obstacle}. Use another small model, or NGram."
             ) from None
+        self.grower = LevelGrower(TreeBounds(method.depth, method.top_k, thrifty=not is_sized(engine)))
+        self.reputation = outline(method) if is_plain(method.model) else None
         self._price = 0.0  # of the small model's first token for an image, as a share of the target's
         if isinstance(small := self.small, VisionAdapter):
             parts = ((small.encoder, self.target.encoder), (small.decoder, self.target.decoder))
@@ -133,13 +152,13 @@ class Following(Proposer):
         return self.runner.logits([(own, own.node(tokens)) for own, (_, tokens) in zip(states, places, strict=True)])
 
     def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
-        method, ready = self.method, [row for row in rows if self._ready(row)]
-        trees = grow(self.runner, ready, limit, method.depth, method.top_k, not method.nodes)
+        ready = [row for row in rows if self._ready(row)]
+        trees = self.grower.grow(_Levels(self.runner, ready), ready, limit)
         drafts = dict(zip(ready, trees, strict=True))
         return [drafts.get(row, []) for row in rows]
 
     def _ready(self, row: RequestState) -> bool:
-        if self.method.nodes or row in self.runner.states or not row.prompt.images:
+        if not self.grower.bounds.thrifty or row in self.runner.states or not row.prompt.images:
             return True
         return self._price * row.stats.first_token_seconds <= _STAKE * row.stats.seconds
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from mmdecode.core.host import send
-from mmdecode.core.model import Adapter
+from mmdecode.core.model import Adapter, Output
 from mmdecode.core.prompt import EmbeddedPrompt
 from mmdecode.core.prompt_state import PromptState
 from mmdecode.core.state import RequestState
@@ -25,7 +24,7 @@ class DraftState:
 
     row: RequestState
     seq: SeqId
-    outputs: dict[int, tuple[Tensor, Tensor]]  # per scored node: logits and last state
+    outputs: dict[int, Tensor]  # the logits of each scored node
     trunk: int = 0  # generated tokens that are settled
     tree: Tree = field(default_factory=Tree)
 
@@ -33,28 +32,34 @@ class DraftState:
         """The node that ends these generated tokens, created if need be."""
         return self.tree.grow(tokens[self.trunk :])
 
-    def position(self, node: int) -> int:
-        """Index in the output of the token that `node` holds."""
-        return self.trunk + self.tree.depth(node)
-
 
 Node = tuple[DraftState, int]
 
 
-class DraftRunner:
-    """`inputs`, if given, turns new nodes and their tokens' embeddings [n, d] into the first layer's input."""
+def prefill(
+    runner: LayerRunner, rows: Sequence[RequestState], prompt: Callable[[RequestState], EmbeddedPrompt]
+) -> tuple[list[SeqId], Output]:
+    """A new sequence for each row's `prompt`, and the output at their ends."""
+    prompts = [PromptState(partial(prompt, row), runner.runtime.depth, runner) for row in rows]
+    lengths = [len(own.prefix) for own in prompts]
+    items = [
+        PrefillItem(runner.create(), own, length, row.request.max_new_tokens)
+        for row, own, length in zip(rows, prompts, lengths, strict=True)
+    ]
+    try:
+        return [item.seq for item in items], runner.prefill(items).output
+    except Exception:
+        for item in items:
+            runner.free(item.seq)
+        raise
 
-    def __init__(
-        self,
-        adapter: Adapter,
-        prompt: Callable[[RequestState], EmbeddedPrompt],
-        inputs: Callable[[Sequence[Node], Tensor], Tensor] | None = None,
-    ) -> None:
+
+class DraftRunner:
+    def __init__(self, adapter: Adapter, prompt: Callable[[RequestState], EmbeddedPrompt]) -> None:
         self.adapter = adapter
         self.runner = LayerRunner(adapter, adapter.runtime())
         self.states: dict[RequestState, DraftState] = {}
         self._prompt = prompt
-        self._inputs = inputs
 
     def join(self, rows: Sequence[RequestState]) -> list[DraftState]:
         """The rows' states. A prompt is prefilled only when first needed, so a one-word answer costs nothing."""
@@ -66,7 +71,7 @@ class DraftRunner:
         """[nodes, vocabulary], after one pass over whatever of their trees has not been scored yet."""
         if grown := [state for state in dict(nodes) if state.tree.cached < len(state.tree)]:
             self._decode(grown)
-        return torch.stack([state.outputs[node][0] for state, node in nodes]).float()
+        return torch.stack([state.outputs[node] for state, node in nodes]).float()
 
     def follow(self, row: RequestState, tokens: Sequence[int]) -> None:
         """Keep the nodes that turned out to be these generated tokens, and drop the rest."""
@@ -94,38 +99,17 @@ class DraftRunner:
             self.runner.free(state.seq)
 
     def _prefill(self, rows: Sequence[RequestState]) -> None:
-        depth = self.runner.runtime.depth
-        prompts = [PromptState(partial(self._prompt, row), depth, self.runner) for row in rows]
-        lengths = [len(prompt.prefix) for prompt in prompts]
-        items = [
-            PrefillItem(self.runner.create(), prompt, length, row.request.max_new_tokens)
-            for row, prompt, length in zip(rows, prompts, lengths, strict=True)
-        ]
-        try:
-            output = self.runner.prefill(items).output
-        except Exception:
-            for item in items:
-                self.runner.free(item.seq)
-            raise
-        for row, item, logits, last in zip(rows, items, output.logits, output.states[depth], strict=True):
-            self.states[row] = DraftState(row, item.seq, {TRUNK: (logits, last)})
+        seqs, output = prefill(self.runner, rows, self._prompt)
+        for row, seq, logits in zip(rows, seqs, output.logits, strict=True):
+            self.states[row] = DraftState(row, seq, {TRUNK: logits})
 
     def _decode(self, states: Sequence[DraftState]) -> None:
-        items = [DecodeItem.of(state.seq, state.tree) for state in states]
-        if self._inputs is not None:
-            nodes = [(state, node) for state in states for node in range(state.tree.cached, len(state.tree))]
-            pairs = send(
-                [(state.tree.tokens[node], state.position(node)) for state, node in nodes], self.adapter.device
-            )
-            inputs = self._inputs(nodes, self.adapter.embed(*pairs.T)).split([len(item.inputs) for item in items])
-            items = [replace(item, inputs=own) for item, own in zip(items, inputs, strict=True)]
-        result = self.runner.decode(items)
-        logits, lasts = result.output.logits, result.output.states[self.runner.runtime.depth]
+        result = self.runner.decode([DecodeItem.of(state.seq, state.tree) for state in states])
         for state, start in zip(states, result.starts, strict=True):
             for at, node in enumerate(range(state.tree.cached, len(state.tree)), start):
-                state.outputs[node] = (logits[at], lasts[at])
+                state.outputs[node] = result.output.logits[at]
             state.tree.cached = len(state.tree)
 
 
-def _at_trunk(state: DraftState) -> dict[int, tuple[Tensor, Tensor]]:
+def _at_trunk(state: DraftState) -> dict[int, Tensor]:
     return {node: output for node, output in state.outputs.items() if node == TRUNK}

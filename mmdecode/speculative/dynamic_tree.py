@@ -1,92 +1,136 @@
-"""EAGLE-2's dynamic tree: expand the likeliest nodes of each level, then keep the best of all."""
+"""Growing a tree of guesses: level by level where each level is a call to a network, and else best first."""
 
 from __future__ import annotations
 
 import heapq
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
-from mmdecode.core import noise
+from mmdecode.core.context import MethodContext
 from mmdecode.core.drafts import Guess
+from mmdecode.core.host import read_with_indices, top
+from mmdecode.core.method import Drafter
 from mmdecode.core.state import RequestState
-from mmdecode.speculative.draft_runner import DraftRunner, DraftState
+from mmdecode.speculative.odds import SHARPNESS, as_chosen
 
-_GREEDY_SHARPNESS = 1.4  # a draft's best token is the target's argmax more often than its probability says
+T = TypeVar("T")
+
+FAINT = 0.02  # guesses below these odds never pay
 _YIELD = 0.5  # tokens gained by expanding a node that is sure to be reached, less the cost of checking them
-_FAINT = 0.25  # probability below which a node is not worth its row on a CPU, where rows are not free
+_WORTH_A_ROW = 0.15  # probability below which a node is not expanded on a CPU, where rows are not free
 
 
-@dataclass(eq=False)
-class _Draft:
-    state: DraftState
-    guesses: list[Guess] = field(default_factory=list)
-    newest: list[tuple[float, int, int]] = field(default_factory=list)  # probability, parent's node, index in `guesses`
+def is_sized(engine: MethodContext) -> bool:
+    """Whether some drafter has fixed the size of the tree that they all share."""
+    return any(isinstance(method, Drafter) and method.size for method in engine.methods)
 
 
-class _Tip(NamedTuple):
-    """A node that is to be expanded."""
+class Tip(NamedTuple):
+    """A node whose children are wanted."""
 
-    draft: _Draft
-    node: int  # in the small model's tree
-    guess: int  # in `draft.guesses`; -1 for the last emitted token
+    row: int
+    parent: int  # among the tips of the level above; -1 for a root
+    token: int
     probability: float
+    guess: int  # among its row's guesses; -1 for a root
 
 
-def grow(
-    runner: DraftRunner,
-    rows: Sequence[RequestState],
-    limit: int,
-    depth: int,
-    width: int,
-    thrifty: bool,
-    ids: Tensor | None = None,
-) -> list[list[Guess]]:
-    """Each row's best `limit` guesses. A node is expanded only while it is among those, and `width` per level at most.
+class Levels(Protocol):
+    """A network at work on one draft."""
 
-    If `thrifty`, a level must also be expected to save more time than the last one took. `ids` maps a trimmed
-    vocabulary to the target's.
-    """
-    drafts = [_Draft(state) for state in runner.join(rows)]
-    floor = _FAINT if thrifty and runner.adapter.device.type == "cpu" else 0.0
-    tips = [_Tip(draft, draft.state.node(draft.state.row.tokens), -1, 1.0) for draft in drafts]
-    levels = min(depth, limit) if rows else 0
-    for level in range(levels):
-        began = time.perf_counter()
-        _expand(runner, tips, level, min(width, limit), ids)
-        if level + 1 == levels:
-            break
-        tips = [tip for draft in drafts for tip in _next_tips(draft, limit, width, floor)]
-        saving = sum(_YIELD * tip.probability * _pace(tip.draft.state.row) for tip in tips) / len(rows)
-        if not tips or (thrifty and saving < time.perf_counter() - began):
-            break
-    return [_best(draft.guesses, limit) for draft in drafts]
+    def roots(self) -> Tensor:
+        """Logits [rows, drafted tokens] after each row's last token."""
+        ...
+
+    def below(self, tips: Sequence[Tip]) -> Tensor:
+        """Logits [tips, drafted tokens] after the tips of the next level, which are in the order of their rows."""
+        ...
 
 
-def _expand(runner: DraftRunner, tips: Sequence[_Tip], level: int, width: int, ids: Tensor | None) -> None:
-    logits = runner.logits([(tip.draft.state, tip.node) for tip in tips])
-    chances = _chances([tip.draft.state.row for tip in tips], level, logits, ids)
-    best, tokens = chances.topk(min(width, logits.shape[1]))
-    packed = torch.stack([best, (tokens if ids is None else ids[tokens]).float()]).tolist()  # one host read
-    for tip, own_chances, children in zip(tips, *packed, strict=True):
-        for chance, token in zip(own_chances, children, strict=True):
-            tip.draft.newest.append((tip.probability * chance, tip.node, len(tip.draft.guesses)))
-            tip.draft.guesses.append(Guess(tip.guess, int(token), tip.probability * chance))
+_Node = tuple[float, int, int]  # probability, parent guess, token
 
 
-def _next_tips(draft: _Draft, limit: int, width: int, floor: float) -> list[_Tip]:
-    if len(draft.guesses) > limit:
-        floor = max(floor, heapq.nlargest(limit, (guess.probability for guess in draft.guesses))[-1])
-    likeliest, draft.newest = heapq.nlargest(width, draft.newest), []
-    return [
-        _Tip(draft, draft.state.tree.add(parent, draft.guesses[index].token), index, probability)
-        for probability, parent, index in likeliest
-        if probability > floor
-    ]
+@dataclass(frozen=True)
+class TreeBounds:
+    depth: int
+    width: int  # children per node, and tips per row and level
+    thrifty: bool = False  # whether a guess must be expected to save more time than it takes
+    confidence: float = 0.0  # a node whose own odds are lower is a leaf
+
+    @property
+    def faint(self) -> float:
+        return FAINT if self.thrifty else 0.0
+
+
+class LevelGrower:
+    """EAGLE-2's dynamic tree: expand the likeliest nodes of each level, then keep the best of all."""
+
+    def __init__(self, bounds: TreeBounds) -> None:
+        self.bounds = bounds
+        self._level_seconds = 0.0  # a running mean
+
+    def grow(
+        self, levels: Levels, rows: Sequence[RequestState], limit: int, ids: Tensor | None = None
+    ) -> list[list[Guess]]:
+        """Each row's best `limit` guesses. `ids` maps a trimmed vocabulary to the target's."""
+        nodes: list[list[_Node]] = [[] for _ in rows]
+        tips = [Tip(number, -1, -1, 1.0, -1) for number in range(len(rows))]
+        for level in range(min(self.bounds.depth, limit) if rows else 0):
+            if level and not self._pays(tips, rows):
+                break
+            began = time.perf_counter()
+            logits = levels.below(tips) if level else levels.roots()
+            scores = as_chosen([rows[tip.row] for tip in tips], [level] * len(tips), logits.float(), ids)
+            chances, columns = top((scores * SHARPNESS).softmax(-1), min(self.bounds.width, limit, scores.shape[1]))
+            children = read_with_indices(chances, columns if ids is None else ids[columns])
+            least = _WORTH_A_ROW if self.bounds.thrifty and logits.is_cpu else 0.0
+            tips = self._hang(tips, *children, nodes, limit, least)
+            if level:  # the first also reads the accepted tokens
+                self._level_seconds += 0.2 * (time.perf_counter() - began - self._level_seconds)
+        return [_best(own, limit) for own in nodes]
+
+    def _hang(
+        self,
+        tips: Sequence[Tip],
+        chances: list[list[float]],
+        tokens: list[list[int]],
+        nodes: list[list[_Node]],
+        limit: int,
+        least: float,
+    ) -> list[Tip]:
+        """Add the tips' children to `nodes`. Returns those of them that are worth expanding."""
+        faint, confidence = self.bounds.faint, self.bounds.confidence
+        candidates: list[list[Tip]] = [[] for _ in nodes]
+        for number, tip in enumerate(tips):
+            own = nodes[tip.row]
+            for chance, token in zip(chances[number], tokens[number], strict=True):
+                probability = tip.probability * chance
+                if not probability > faint:  # the children come best first; NaN ends them too
+                    break
+                if probability > least and chance >= confidence:
+                    candidates[tip.row].append(Tip(tip.row, number, token, probability, len(own)))
+                own.append((probability, tip.guess, token))
+        return [tip for row, own in enumerate(candidates) for tip in self._likeliest(own, nodes[row], limit)]
+
+    def _likeliest(self, tips: list[Tip], nodes: list[_Node], limit: int) -> list[Tip]:
+        """A node's children can be among the best `limit` only if it is itself."""
+        if len(nodes) > limit:
+            floor = sorted(nodes)[-limit][0]
+            tips = [tip for tip in tips if tip.probability > floor]
+        return sorted(tips, key=lambda tip: -tip.probability)[: self.bounds.width]
+
+    def _pays(self, tips: Sequence[Tip], rows: Sequence[RequestState]) -> bool:
+        if not tips or not self.bounds.thrifty:
+            return bool(tips)
+        saving = _YIELD * sum(tip.probability * _pace(rows[tip.row]) for tip in tips) / len(rows)
+        if saving > self._level_seconds:
+            return True
+        self._level_seconds *= 0.99  # so that one slow level does not end the deeper ones for good
+        return False
 
 
 def _pace(row: RequestState) -> float:
@@ -95,19 +139,27 @@ def _pace(row: RequestState) -> float:
     return (stats.seconds - stats.first_token_seconds) / (stats.new_tokens - 1) if stats.new_tokens > 1 else 0.0
 
 
-def _chances(rows: Sequence[RequestState], level: int, logits: Tensor, ids: Tensor | None) -> Tensor:
-    """How likely the target is to choose each token. When it samples, the draft looks at the very same noise."""
-    parts = []
-    for row, scores in zip(rows, logits, strict=True):
-        if row.request.sample:
-            key = noise.derive(row.request.seed, len(row.tokens) + level)
-            gumbel = noise.gumbel([key], len(scores) if ids is None else ids, scores.device)[0]
-            scores = row.request.rules.warp(scores[None])[0] + gumbel
-        parts.append(scores)
-    return (torch.stack(parts) * _GREEDY_SHARPNESS).softmax(-1)
-
-
-def _best(guesses: Sequence[Guess], limit: int) -> list[Guess]:
-    order = sorted(range(len(guesses)), key=lambda index: -guesses[index].probability)[:limit]  # stable: parents first
+def _best(nodes: Sequence[_Node], limit: int) -> list[Guess]:
+    order = sorted(range(len(nodes)), key=lambda index: -nodes[index][0])[:limit]  # stable, so parents come first
     numbers = {-1: -1, **{index: number for number, index in enumerate(order)}}
-    return [guesses[index]._replace(parent=numbers[guesses[index].parent]) for index in order]
+    return [Guess(numbers[parent], token, chance) for chance, parent, token in map(nodes.__getitem__, order)]
+
+
+def best_first(
+    root: T, children: Callable[[T], Iterable[tuple[float, int, T]]], limit: int, faint: float = FAINT
+) -> list[Guess]:
+    """The `limit` likeliest paths. `children` gives a node's (odds, token, child), best first."""
+    guesses: list[Guess] = []
+    frontier: list[tuple[float, int, int, T]] = []
+    node, probability = root, 1.0
+    while len(guesses) < limit:
+        for chance, token, child in children(node):
+            if not probability * chance >= faint:
+                break
+            heapq.heappush(frontier, (-probability * chance, len(guesses) - 1, token, child))
+        if not frontier:
+            break
+        negated, parent, token, node = heapq.heappop(frontier)
+        probability = -negated
+        guesses.append(Guess(parent, token, probability))
+    return guesses

@@ -1,26 +1,29 @@
-import heapq
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import ClassVar
-
-import torch
-from torch import Tensor
 
 from mmdecode.core.context import MethodContext
 from mmdecode.core.drafts import Guess, Proposer, Verification
+from mmdecode.core.host import read_with_indices, send, top
 from mmdecode.core.method import Drafter
+from mmdecode.core.noise import derive, gumbel_at
 from mmdecode.core.scores import Pick
 from mmdecode.core.state import RequestState
 from mmdecode.core.tree import TRUNK
 from mmdecode.errors import require
+from mmdecode.speculative.dynamic_tree import best_first, is_sized
 from mmdecode.speculative.table import Context, Table
 
 _DOUBT = 1.2  # weight of the shorter context, per distinct follower of the longer one
 _CANDIDATES = 4  # recycled per node
 _SHARPNESS = 1.5  # of their probabilities
+_LEAST_SHARE, _LEAST_SAMPLED_SHARE = 0.04, 0.01  # of a candidate that is learnt
 _UNVISITED = 0.4  # weight of a node that was scored but not reached, whose context the model did not choose
-_BLOCK = 64  # tokens
-_FAINT = 0.02  # guesses below these odds never pay
+_RACERS = 16  # followers whose noise is looked at, and that are recycled per node, when sampling
+_NOISY_SHARPNESS = 1.2
+_OTHERS_LUCK = 2.0  # the noise of all other tokens together, as a factor of their probability
 _PROMPT_TOKENS = 2048  # of the prompt's end, looked up like generated text
 
 
@@ -53,7 +56,7 @@ class NGram(Drafter):
         return self.nodes
 
     def drafting(self, engine: MethodContext) -> Proposer:
-        return _Lookup(self, engine.adapter.placeholders)
+        return _Lookup(self, engine)
 
 
 def predict(tables: Sequence[Table], context: Context) -> list[tuple[float, int]]:
@@ -72,38 +75,40 @@ def predict(tables: Sequence[Table], context: Context) -> list[tuple[float, int]
     return sorted(((chance, token) for token, chance in odds.items()), reverse=True)
 
 
-def grow(tables: Sequence[Table], context: Context, order: int, limit: int) -> list[Guess]:
+Noise = Callable[[int, int], float]  # the sampler's, by a guess's level and token
+
+
+def under_noise(odds: Sequence[tuple[float, int]], noise: Callable[[int], float]) -> list[tuple[float, int]]:
+    """The odds of winning the sampler's race, whose noise is known for these tokens, and not for all the others."""
+    weights = [((chance * math.exp(noise(token))) ** _NOISY_SHARPNESS, token) for chance, token in odds[:_RACERS]]
+    others = max(0.0, 1 - sum(chance for chance, _ in odds[:_RACERS]))
+    total = sum(weight for weight, _ in weights) + (_OTHERS_LUCK * others) ** _NOISY_SHARPNESS
+    return sorted(((weight / total, token) for weight, token in weights), reverse=True)
+
+
+def grow(tables: Sequence[Table], context: Context, order: int, limit: int, noise: Noise | None = None) -> list[Guess]:
     """The `limit` likeliest continuations of `context`, as a tree."""
-    guesses: list[Guess] = []
-    frontier: list[tuple[float, int, int, Context]] = []
-    odds = 1.0
-    while len(guesses) < limit:
-        for chance, token in predict(tables, context)[: limit - len(guesses)]:
-            if odds * chance >= _FAINT:
-                heapq.heappush(frontier, (-odds * chance, len(guesses) - 1, token, context))
-        if not frontier:
-            break
-        negated, parent, token, context = heapq.heappop(frontier)
-        odds, context = -negated, (*context, token)[-order:]
-        guesses.append(Guess(parent, token, odds))
-    return guesses
+
+    def children(node: tuple[int, Context]) -> Iterator[tuple[float, int, tuple[int, Context]]]:
+        level, history = node
+        odds = predict(tables, history)
+        for chance, token in odds if noise is None else under_noise(odds, partial(noise, level)):
+            yield chance, token, (level + 1, (*history, token)[-order:])
+
+    return best_first((0, context), children, limit)
 
 
-def top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk`, which is slow on a CPU, within the only blocks that can hold its result: those with the top maxima."""
-    whole = logits.shape[1] // _BLOCK
-    ids = torch.arange(logits.shape[1], device=logits.device)
-    blocks = logits[:, : whole * _BLOCK].unflatten(1, (whole, _BLOCK)).amax(2).topk(min(count, whole)).indices
-    inside = (blocks[:, :, None] * _BLOCK + ids[:_BLOCK]).flatten(1)
-    chosen = torch.cat([inside, ids[whole * _BLOCK :].expand(len(logits), -1)], 1)
-    best, places = logits.gather(1, chosen).topk(count)
-    return best, chosen.gather(1, places)
+def _noise_of(row: RequestState) -> Noise | None:
+    if not row.request.sample:
+        return None
+    key = cache(lambda level: derive(row.request.seed, len(row.tokens) + level))
+    return lambda level, token: gumbel_at(key(level), token)
 
 
 class _Lookup(Proposer):
-    def __init__(self, method: NGram, placeholders: frozenset[int]) -> None:
-        self.shared, self.order, self.placeholders = method.table, method.order, placeholders
-        self.recycle, self.fixed = method.recycle, method.nodes is not None
+    def __init__(self, method: NGram, engine: MethodContext) -> None:
+        self.shared, self.order, self.placeholders = method.table, method.order, engine.adapter.placeholders
+        self.recycle, self.fixed = method.recycle, is_sized(engine)
         self._asked = False  # for a draft in this step; while drafting rests, so does recycling
 
     def _history(self, row: RequestState, length: int) -> Context:
@@ -123,10 +128,11 @@ class _Lookup(Proposer):
 
     def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
         self._asked = True
-        return [
-            grow([self.shared, self._prompt_table(row)], self._history(row, len(row.tokens)), self.order, limit)
-            for row in rows
-        ]
+        return [self._draft(row, limit) for row in rows]
+
+    def _draft(self, row: RequestState, limit: int) -> list[Guess]:
+        tables = [self.shared, self._prompt_table(row)]
+        return grow(tables, self._history(row, len(row.tokens)), self.order, limit, _noise_of(row))
 
     def observe(self, rows: Sequence[RequestState], verdict: Verification) -> None:
         candidates = self._candidates(rows, verdict) if self.recycle and (self._asked or self.fixed) else {}
@@ -152,9 +158,16 @@ class _Lookup(Proposer):
         if not picks:
             return {}
         logits = verdict.scores.logits(picks)
-        best, tokens = top(logits, min(_CANDIDATES, logits.shape[1]))
-        shares, ids = torch.stack([(best * _SHARPNESS).softmax(-1), tokens.float()]).tolist()  # one host read
+        if all(row.request.sample for row in rows):
+            # The noise may lift any of many tokens to the top, so their probabilities are learnt as they are.
+            temperatures = send([[row.request.params.temperature] for row, _ in picks], logits.device)
+            best, tokens = top((logits / temperatures).softmax(-1), min(_RACERS, logits.shape[1]))
+            least = _LEAST_SAMPLED_SHARE
+        else:
+            best, tokens = top(logits, min(_CANDIDATES, logits.shape[1]))
+            best, least = (best * _SHARPNESS).softmax(-1), _LEAST_SHARE
+        shares, ids = read_with_indices(best, tokens)
         return {
-            pick: {int(token): share for token, share in zip(own_ids, own, strict=True) if share > 0.04}
+            pick: {token: share for token, share in zip(own_ids, own, strict=True) if share > least}
             for pick, own_ids, own in zip(picks, ids, shares, strict=True)
         }

@@ -1,66 +1,150 @@
-"""What the drafter learns: the target's next state, and through the target's head, its next token."""
+"""What a drafter learns: the target's next token, and if it predicts states, those too."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core import noise
-from mmdecode.speculative.msd import head_rows
-from mmdecode.speculative.network import Network
+from mmdecode.speculative.bound import DraftRuntime, embed, embedder
+from mmdecode.speculative.checkpoint import Checkpoint
+from mmdecode.speculative.heads import Heads
+from mmdecode.speculative.network import Slots, VisualMode
+from mmdecode.speculative.target_states import TargetText, head_rows, placeholders
+from mmdecode.training.forward import AnswerPass
 from mmdecode.training.samples import Sample
 
-_NOISE = 0.5  # of the states' spread. Deeper in a tree the drafter reads its own, inexact, states.
+_JITTER = 0.5  # of the states' spread. Deeper in a tree the drafter reads its own, inexact, states.
+_LEVEL_WEIGHT = 0.8  # of each level's loss, against that of the level above
+# The head would take most of a step, so the softmax is over the batch's own tokens and a sample of the others.
+_COLUMNS = 2048
+_UNSEEN = 2500  # counts that are shared out among all drafted tokens, so that each can be sampled
 
 
-def frequent_tokens(samples: Sequence[Sample], vocabulary: int, size: int) -> Tensor:
+def token_counts(samples: Sequence[Sample], vocabulary: int) -> Tensor:
+    return torch.cat([sample.ids[-int(sample.answered) :] for sample in samples]).bincount(minlength=vocabulary)
+
+
+def frequent_tokens(counts: Tensor, size: int) -> Tensor:
     """The ids that the target emits most. Among those it never did, low ids win: tokenizers put common words first."""
-    answers = torch.cat([sample.ids[-int(sample.answered) :] for sample in samples])
-    return answers.bincount(minlength=vocabulary).argsort(descending=True, stable=True)[:size].sort().values
+    return counts.argsort(descending=True, stable=True)[:size].sort().values
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """One entry for each slot of the answers."""
+
+    answers: AnswerPass
+    truth: Tensor  # [n, d] the target's state that a slot predicts
+    fed: Tensor  # [n] the token in it, on the CPU
+    remaining: Tensor  # [n] slots after it in its answer
+    head: Tensor  # [columns, d] of the drafter
+    labels: Tensor  # [n, columns]
 
 
 class Objective(nn.Module):
-    """MSD's loss, with the token term weighted up: with little data, it matters more than the exact state."""
+    """`softness` is the share of a label that is the target's whole distribution, and not only the emitted token."""
 
-    def __init__(self, network: Network, target: VisionAdapter, vocabulary: Tensor, guided: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, target: VisionAdapter, softness: float, visual: VisualMode | None = None
+    ) -> None:
         super().__init__()
-        self.network, self.target = network, target
-        # A guide's choice is not the head's distribution, so only the emitted token is then learnt.
-        self.softness = 0.0 if guided else 0.5
-        self.head = nn.Buffer(head_rows(target, vocabulary).float())
-        self.numbers = nn.Buffer(
-            torch.full((target.vocabulary,), -1).index_put_((vocabulary,), torch.arange(len(vocabulary)))
+        self.network, self.target = checkpoint.network, target
+        self.softness, self.visual = softness, visual
+        self.runtime = DraftRuntime(self.network)
+        self.ids = torch.arange(target.vocabulary) if checkpoint.vocabulary is None else checkpoint.vocabulary
+        self.counts = torch.zeros(target.vocabulary, dtype=torch.long)  # of the emitted tokens
+        self.target_head = nn.Buffer(head_rows(target, self.ids), persistent=False)
+        self._embed = partial(embed, table=embedder(checkpoint, target), target=target)
+
+    def forward(self, samples: Sequence[Sample], key: int, unroll: bool = False) -> Tensor:
+        """With `unroll`, a drafter without heads also learns to go on from its own output."""
+        batch = self._batch(samples, key, jitter=_JITTER if self.network.predicts_states else 0.0)
+        if self.network.draft_heads is not None:
+            return self._heads_loss(self.network.draft_heads, batch)
+        loss = self._level_loss(batch.answers.outputs, batch)
+        if unroll:
+            # An answer's first slot is given another answer's state, which is rare enough to pass for noise.
+            parents = batch.answers.outputs.detach().roll(1, 0).float()
+            guesses = batch.answers.as_guesses(self.network.join(self._embeds(batch.fed), parents, None))
+            loss = loss + _LEVEL_WEIGHT * self._level_loss(guesses, batch)
+        return loss
+
+    @torch.no_grad()
+    def score(self, samples: Sequence[Sample], key: int) -> float:
+        """The cross-entropy of the first level, with the states as they are. Lower is better."""
+        batch = self._batch(samples, key, jitter=0.0)
+        heads, outputs = self.network.draft_heads, batch.answers.outputs
+        return float(self._token_loss(outputs if heads is None else heads(outputs, 0), batch))
+
+    def _level_loss(self, outputs: Tensor, batch: _Batch) -> Tensor:
+        loss = self._token_loss(outputs, batch)
+        return loss + F.smooth_l1_loss(outputs.float(), batch.truth) if self.network.predicts_states else loss
+
+    def _token_loss(self, outputs: Tensor, batch: _Batch, rows: Tensor | slice = slice(None)) -> Tensor:
+        logits = F.linear(self.network.before_head(outputs), batch.head).float()
+        return F.cross_entropy(logits, batch.labels[rows], reduction="sum") / max(1, len(logits))
+
+    def _heads_loss(self, heads: Heads, batch: _Batch) -> Tensor:
+        """The slots take turns at the lower levels, which together then cost as much as one."""
+        outputs = batch.answers.outputs
+        loss = self._level_loss(heads(outputs, 0), batch)
+        turns = torch.arange(len(outputs)) % (heads.levels - 1) + 1
+        for level in range(1, heads.levels):
+            rows = ((turns == level) & (batch.remaining >= level)).nonzero()[:, 0]
+            states = heads(outputs[rows], level)
+            own = self._token_loss(states, batch, rows + level)
+            if heads.link is not None:  # the candidates are picked without it, so both must be learnt
+                linked = states + heads.link(outputs[rows], level, self._embeds(batch.fed[rows + level]))
+                own = (own + self._token_loss(linked, batch, rows + level)) / 2
+            loss = loss + _LEVEL_WEIGHT**level * own
+        return loss
+
+    def _embeds(self, ids: Tensor) -> Tensor:
+        return self._embed(ids).to(self.target_head.device, torch.float32)
+
+    def _batch(self, samples: Sequence[Sample], key: int, jitter: float) -> _Batch:
+        counts = [int(sample.answered) - 1 for sample in samples]  # the last token is never fed
+        texts = [self._slots(sample, noise.derive(key, number), jitter) for number, sample in enumerate(samples)]
+        sized = list(zip(samples, counts, strict=True))
+        truth = torch.cat([sample.states[-count:] for sample, count in sized]).to(self.target_head.device).float()
+        emitted = torch.cat([sample.ids[-count:] for sample, count in sized])
+
+        columns = self._columns(emitted, key)
+        target_head = self.target_head[columns].float()
+        labels = (1 - self.softness) * (emitted[:, None] == self.ids[columns]).to(truth)
+        if self.softness:
+            labels = labels + self.softness * F.linear(truth, target_head).float().softmax(-1)
+        return _Batch(
+            AnswerPass(self.runtime, texts, counts),
+            truth,
+            fed=torch.cat([sample.ids[-count - 1 : -1] for sample, count in sized]),
+            remaining=torch.cat([torch.arange(count).flip(0) for count in counts]),
+            head=target_head if self.network.predicts_states else self.network.get_parameter("lm_head.weight")[columns],
+            labels=labels,
         )
 
-    def forward(self, samples: Sequence[Sample], key: int) -> Tensor:
-        device, inputs, wanted, tokens = self.head.device, [], [], []
-        for number, sample in enumerate(samples):
-            ids, states = sample.ids.to(device), sample.states.to(device, torch.float32)
-            with torch.no_grad():
-                known = ids.masked_fill(ids >= self.target.vocabulary, 0).to(self.target.device)
-                embeds = self.target.embed(known[:-1], known[:-1]).to(states)
-            embeds[sample.visual[:-1]] = sample.images.to(embeds)
-            jitter = torch.rand(states.shape, generator=torch.Generator().manual_seed(noise.derive(key, number)))
-            noisy = states + (jitter.to(states) * 2 - 1) * (_NOISE * states.std(0))
-            # The last token has no state, and the one before it is the last to be fed.
-            inputs.append(self.network.slots(embeds, noisy, sample.visual[:-1], self.network.shape.visual, key))
-            count = int(sample.answered) - 1
-            wanted.append(states[-count:])
-            tokens.append(ids[-count:])
-        outputs = self.network(pad_sequence(inputs, batch_first=True))
-        rows = zip(outputs, inputs, wanted, strict=True)
-        predicted = torch.cat([output[len(own) - len(truth) : len(own)] for output, own, truth in rows])
-        truth = torch.cat(wanted)
+    def _columns(self, emitted: Tensor, key: int) -> Tensor:
+        if len(self.ids) <= _COLUMNS:
+            return torch.arange(len(self.ids))
+        popularity = 0.75 * (self.counts[self.ids] + _UNSEEN / len(self.ids)).log()
+        race = popularity + noise.gumbel([key], len(self.ids), self.ids.device)[0]
+        return race.masked_fill(torch.isin(self.ids, emitted), torch.inf).topk(_COLUMNS).indices
 
-        log_q = F.linear(predicted, self.head).float().log_softmax(-1)
-        loss = F.smooth_l1_loss(predicted.float(), truth)
-        numbers = self.numbers[torch.cat(tokens)]
-        loss = loss + (1 - self.softness) * F.nll_loss(log_q, numbers, ignore_index=-1, reduction="sum") / len(truth)
-        if self.softness:
-            loss = loss - self.softness * (F.linear(truth, self.head).float().softmax(-1) * log_q).sum(-1).mean()
-        return loss
+    def _slots(self, sample: Sample, key: int, jitter: float) -> Slots:
+        layout = sample.layout
+        embeds = self._embeds(layout.ids)
+        if self.network.predicts_states:
+            embeds[layout.visual] = sample.images.to(embeds)
+        states = (sample.states if sample.tapped is None else sample.tapped).to(embeds)
+        if jitter:
+            shares = torch.rand(states.shape, generator=torch.Generator().manual_seed(key)).to(states) * 2 - 1
+            states = states + shares * (jitter * states.std(0))
+        text = TargetText(layout, embeds, states, placeholders(layout.ids, self.target))
+        return self.network.prefix(text, self._embeds, self.visual, key)

@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.utils.files import atomic_write, write_tensors
 
-FORMAT, VERSION = "mmdecode-drafter-training", 1
+FORMAT, VERSION = "mmdecode-drafter-training", 2
+_FIRST_SETTINGS = {"heads": "none", "sampled": 0.0}  # those that version 1 lacks, as it worked
 
 
 class Progress:
@@ -26,8 +27,11 @@ class Progress:
         if self._file.exists():
             try:
                 stored = json.loads(self._file.read_bytes())
-                require((stored["format"], stored["version"]) == (FORMAT, VERSION), "its version is unknown")
-                before = {"method_keys": settings.get("method_keys"), **stored["settings"]}  # version 0.1 has none
+                require(stored["format"] == FORMAT and stored["version"] in (1, VERSION), "its version is unknown")
+                before = stored["settings"]
+                if stored["version"] == 1:  # it goes on as it began, with any default that has come since
+                    before = {**settings, "heads": "none", **before}
+                    stored["settings"] = {**before, **_FIRST_SETTINGS}
                 changed = [name for name, value in settings.items() if before[name] != value]
             except (ValueError, KeyError, TypeError) as error:
                 raise MMDecodeError(f"Cannot resume from {str(self._file)!r}: {error}.") from None

@@ -1,5 +1,7 @@
 """Why a drafter could not be fetched. The hub's client is real; its one request is answered here."""
 
+import shutil
+from fnmatch import fnmatch
 from unittest import mock
 
 import pytest
@@ -7,7 +9,10 @@ from huggingface_hub import HfApi, constants
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, OfflineModeIsEnabled, RepositoryNotFoundError
 
 import mmdecode as mm
+from mmdecode.speculative import download
 from mmdecode.speculative.checkpoint import Checkpoint
+from tests.speculative import layouts
+from tests.support import tiny
 
 
 def answer(kind, status):
@@ -33,3 +38,23 @@ def test_the_real_cause_is_named(error, words, monkeypatch, tmp_path):
         monkeypatch.setattr(HfApi, request, mock.Mock(side_effect=error))
     with pytest.raises(mm.MMDecodeError, match=words):
         Checkpoint.load("someone/drafter")
+
+
+@pytest.mark.parametrize(("layout", "weights"), [("speculators", "model.safetensors"), ("vispec", "pytorch_model.bin")])
+def test_a_hub_name_fetches_only_what_is_needed(layout, weights, monkeypatch, tmp_path):
+    vlm, remote, local = tiny.vlm("llava"), tmp_path / "remote", tmp_path / "local"
+    getattr(layouts, layout)(remote, vlm.model)
+    for name in {"pytorch_model.bin", "training_state.pt", "config.py"} - {weights}:
+        (remote / name).write_text("not wanted")
+    local.mkdir()
+
+    def fetch(name, *, revision, token, allow_patterns):
+        assert (name, revision, token) == ("someone/drafter", "v2", "hf_x")
+        for path in remote.iterdir():
+            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
+                shutil.copy(path, local)
+        return local
+
+    monkeypatch.setattr(download, "snapshot_download", fetch)
+    assert vlm.ask(tiny.picture(0), methods="msd:path=someone/drafter,revision=v2,token=hf_x", max_new_tokens=3).tokens
+    assert {path.name for path in local.iterdir()} == {"config.json", weights}

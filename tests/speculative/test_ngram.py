@@ -7,7 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmdecode as mm
-from mmdecode.speculative.ngram import grow, predict, top
+from mmdecode.core import noise
+from mmdecode.core.host import top
+from mmdecode.speculative import ngram
+from mmdecode.speculative.ngram import grow, predict
 from mmdecode.speculative.table import Table
 from tests.support import tiny
 from tests.support.clock import simulated_clock
@@ -40,6 +43,34 @@ def test_the_tree_holds_the_likeliest_paths(text):
 
     best = sorted((chance(path) for depth in range(1, 5) for path in product(range(3), repeat=depth)), reverse=True)
     assert [guess.odds for guess in grow([table], context, 2, 4)] == pytest.approx([p for p in best[:4] if p >= 0.02])
+
+
+def test_the_hosts_noise_is_the_samplers():
+    keys = [0, 1, noise.derive(7, 3)]
+    expected = noise.gumbel(keys, 3000, torch.device("cpu"))
+    found = torch.tensor([[noise.gumbel_at(key, column) for column in range(3000)] for key in keys])
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_table_that_knows_the_distribution_guesses_the_sample():
+    """Ranked by probability alone, the first guess would be right three times in ten."""
+    chances, table = [0.3, 0.25, 0.2, 0.15, 0.1], Table(1, 10)
+    table.learn([0], {token: 200 * chance for token, chance in enumerate(chances)})
+    for key in range(200):
+        sample = (torch.tensor(chances).log() + noise.gumbel([key], 5, torch.device("cpu"))[0]).argmax()
+        (guess,) = grow([table], (0,), 1, 1, lambda level, token, key=key: noise.gumbel_at(key, token))
+        assert guess.token == sample
+
+
+def test_sampling_takes_fewer_passes_for_seeing_the_noise(monkeypatch):
+    def passes():
+        options = {"max_new_tokens": 100, "eos_token_id": [1], "temperature": 1.5, "seed": [*range(8)]}
+        answers = tiny.vlm("llava").ask_many([tiny.picture(0)] * 8, methods=mm.NGram(nodes=4, order=1), **options)
+        return sum(answer.stats.passes for answer in answers)
+
+    seeing = passes()
+    monkeypatch.setattr(ngram, "_noise_of", lambda row: None)
+    assert seeing < 0.95 * passes()
 
 
 def test_memory_is_bounded():
@@ -83,7 +114,7 @@ def test_saved_tables(tmp_path):
             loaded.load(path)
 
 
-@pytest.mark.parametrize("size", [5, 64, 200, 1000, 4096])
+@pytest.mark.parametrize("size", [5, 64, 200, 1000, 4096, 4111])
 def test_top_equals_topk(size):
     logits = torch.randn(50, size, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(top(logits, 4), tuple(logits.topk(4)))

@@ -25,11 +25,40 @@ def images(tmp_path):
 @pytest.mark.parametrize("methods", [[], ["vcd:alpha=3,beta=0"]], ids=["plain", "guided"])
 def test_training_learns_the_models_text(images, tmp_path, methods):
     vlm, options = tiny.vlm("llava"), {"max_new_tokens": 24, "methods": methods}
-    mm.train_drafter(images, tmp_path / "out", model=vlm, prompts=["What?"], epochs=160, **options)
+    mm.train_drafter(images, tmp_path / "out", model=vlm, prompts=["What?"], epochs=160, sampled=0, **options)
     options["methods"] = [*methods, mm.MSD(tmp_path / "out", nodes=8)]
     seeds = [derive(0, f"{number}.png") for number in range(10)]
     answers = vlm.ask_many([images / f"{number}.png" for number in range(10)], "What?", seed=seeds, **options)
     assert sum(a.stats.new_tokens for a in answers) > 1.6 * sum(a.stats.passes for a in answers)
+
+
+def rate(answers):
+    return sum(own.stats.new_tokens - 1 for own in answers) / sum(own.stats.passes - 1 for own in answers)
+
+
+def test_sampled_answers_teach_it_sampled_text(images, tmp_path):
+    vlm, rates = tiny.vlm("llava"), []
+    for share in (0, 1):
+        folder = tmp_path / str(share)
+        mm.train_drafter(images, folder, model=vlm, prompts=["What?"] * 4, epochs=40, sampled=share, max_new_tokens=24)
+        options = {"temperature": 1.0, "seed": 99, "max_new_tokens": 24, "methods": mm.MSD(folder, nodes=8)}
+        rates.append(rate(vlm.ask_many([tiny.picture(number) for number in range(10)] * 3, "What?", **options)))
+    assert rates[1] > rates[0] + 0.1
+
+
+@pytest.mark.parametrize("heads", ["medusa", "flash", "hydra"])
+def test_heads_learn_several_levels(images, tmp_path, heads):
+    vlm, options = tiny.vlm("llava"), {"max_new_tokens": 24}
+    mm.train_drafter(
+        images, tmp_path / "out", model=vlm, prompts=["What?"], epochs=200, sampled=0, heads=heads, **options
+    )
+    photos = [images / f"{number}.png" for number in range(10)]
+    plain = vlm.ask_many(photos, "What?", **options)
+    one, several = (
+        vlm.ask_many(photos, "What?", methods=mm.MSD(tmp_path / "out", 8, depth=depth), **options) for depth in (1, 6)
+    )
+    assert [own.tokens for own in several] == [own.tokens for own in plain]
+    assert rate(several) > rate(one) + 0.15 > 1.45
 
 
 def test_a_plug_in_may_use_the_name_key_for_something_else(images, tmp_path):

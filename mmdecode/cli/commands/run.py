@@ -66,6 +66,10 @@ def command(
     draft_table: Annotated[
         str | None, Option(metavar="FILE", help="Load the ngram table from here, and save it here.")
     ] = None,
+    learn: Annotated[
+        bool, Option("--learn", help="Have the msd drafter go on learning from the answers, in 5% of the time.")
+    ] = False,
+    save_drafter: Annotated[str | None, Option(metavar="DIR", help="Save here what it has learnt.")] = None,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
     fast: flags.Fast = False,

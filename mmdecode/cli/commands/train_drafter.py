@@ -25,13 +25,20 @@ def command(
         bool, Option("--decoupled/--eagle", help="MSD's inputs for visual tokens, or EAGLE's.")
     ] = True,
     vocabulary: Annotated[int, Option(min=1, metavar="N", help="Draft only the N most used tokens.")] = 8192,
+    heads: Annotated[
+        Literal["none", "medusa", "flash", "hydra"], Option(help="Draft several levels in one call, with such heads.")
+    ] = "none",
+    levels: Annotated[int, Option(min=2, max=8, metavar="N", help="How many levels the heads draft.")] = 4,
+    sampled: Annotated[
+        float, Option(min=0, max=1, metavar="SHARE", help="Of the answers to learn from, those at temperature 1.")
+    ] = 0.5,
     model: flags.Model = DEFAULT_MODEL,
     method: flags.Method = None,
     max_new_tokens: flags.MaxNewTokens = 128,
     max_side: flags.MaxSide = None,
     batch_size: flags.BatchSize = 24,
     limit: flags.Limit = None,
-    seed: flags.Seed = None,
+    seed: flags.Seed = 0,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
     as_json: flags.Json = False,
@@ -57,6 +64,9 @@ def command(
         batch_size=batch_size,
         limit=limit,
         seed=seed or 0,
+        heads=heads,
+        levels=levels,
+        sampled=sampled,
         device=device,
         dtype=dtype,
     )

@@ -5,7 +5,7 @@
 
 typedef struct {
     Matrix qkv, out, gate_up, down;
-    const float *attention_norm, *mlp_norm, *query_norm, *key_norm; /* the last two may be null */
+    const float *attention_norm, *mlp_norm, *query_norm, *key_norm; /* all but mlp_norm may be null */
     int64_t heads, kv_heads, head_size;
     double epsilon, scale;
 } Layer;
@@ -160,9 +160,11 @@ static void attend_all(const Layer *l, const Step *s, int64_t layer, const float
 static void project(const Layer *l, const Step *s, const float *hidden, float *qkv, int digits) {
     const int64_t size = l->qkv.inputs;
     const Room r = room_of(l, s);
-    FOR_SHARE(t, s->tokens) rms_norm(hidden + t * size, l->attention_norm, r.normed + t * size, size, l->epsilon);
-    omp.barrier();
-    product(&l->qkv, r.normed, qkv, s->tokens, STORE, digits, r.bytes);
+    if (l->attention_norm) {
+        FOR_SHARE(t, s->tokens) rms_norm(hidden + t * size, l->attention_norm, r.normed + t * size, size, l->epsilon);
+        omp.barrier();
+    }
+    product(&l->qkv, l->attention_norm ? r.normed : hidden, qkv, s->tokens, STORE, digits, r.bytes);
 }
 
 static void feed_forward(const Layer *l, const Step *s, float *hidden, const float *mixed, int digits) {
