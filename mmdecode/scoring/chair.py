@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,23 @@ class Chair(Benchmark):
     def label(self, entries: Sequence[Entry]) -> list[Entry]:
         entries = with_photos(entries)
         if files := paths(self.settings.labels):
-            truth = Annotations.read(files, {entry.photo or "" for entry in entries}, ("instances", "captions"))
+            truth = self._annotations(files, entries)
+            entries = [entry for entry in entries if entry.photo in truth.objects]
+            listed = [truth.objects[entry.photo or ""] for entry in entries]
+            described = {photo: self._classes_in(texts) for photo, texts in truth.captions.items()}
         else:
-            truth = Annotations({entry.photo or "": _own_objects(entry) for entry in entries})
+            # Not by photo, since `cats/1.jpg` and `dogs/1.jpg` have one key.
+            listed, described = [*map(_own_objects, entries)], {}
+        classes = self._classes_of({name for names in listed for name in names})
+        labelled = []
+        for entry, names in zip(entries, listed, strict=True):
+            present = {classes[name] for name in names if name in classes}
+            present |= described.get(entry.photo or "", set())
+            labelled.append(replace(entry, label=frozenset(present)))
+        return labelled
+
+    def _annotations(self, files: Sequence[Path], entries: Sequence[Entry]) -> Annotations:
+        truth = Annotations.read(files, {entry.photo or "" for entry in entries}, ("instances", "captions"))
         require(truth.objects or not truth.captions, "The labels hold only captions. Add COCO's instances file.")
         if lacking := [entry for entry in entries if entry.photo not in truth.objects]:
             if not self.settings.partial or len(lacking) == len(entries):
@@ -52,17 +67,19 @@ class Chair(Benchmark):
             self.notes.append(f"{len(lacking):,} of {len(entries):,} photos have no labels and are left out.")
         if truth.instances and not truth.objects.keys() <= truth.captions.keys():
             self.notes.append("The labels lack COCO's human captions, which inflates CHAIR. Add the captions file.")
-        known = {name: self.synonyms.named(name) for names in truth.objects.values() for name in names}
-        if strange := sorted(name for name, found in known.items() if found is None):
+        return truth
+
+    def _classes_of(self, names: set[str]) -> dict[str, str]:
+        """The class of each label that the synonym table has. A note tells of the others."""
+        classes = {name: found for name in names if (found := self.synonyms.named(name)) is not None}
+        if strange := sorted(names - classes.keys()):
             self.notes.append(
                 f"{len(strange):,} labels are not in the synonym table and are ignored: {', '.join(strange[:5])}."
             )
-        classes = {}
-        for photo, names in truth.objects.items():
-            described = (self.synonyms.objects(self.synonyms.words(text)) for text in truth.captions.get(photo, ()))
-            found = {known[name] for name in names} | {token.word for tokens in described for token in tokens}
-            classes[photo] = frozenset(found - {None})
-        return [replace(entry, label=classes[entry.photo]) for entry in entries if entry.photo in classes]
+        return classes
+
+    def _classes_in(self, captions: Sequence[str]) -> set[str]:
+        return {token.word for text in captions for token in self.synonyms.objects(self.synonyms.words(text))}
 
     def comparable(self, answers: Sequence[Entry], questions: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
         return by_photo(answers, questions)

@@ -54,6 +54,12 @@ def test_chair_pools_over_captions(synonyms, write):
         mm.score("chair", captions, write("few.json", {"1": ["cat"]}), synonyms=synonyms)
 
 
+def test_a_caption_is_judged_by_its_own_objects_even_if_names_repeat(synonyms):
+    captions = [{"image": f"{name}/1.jpg", "objects": [name], "answer": f"A {name}."} for name in ("cat", "dog")]
+    scores = mm.score("chair", captions, synonyms=synonyms)
+    assert (scores["chair_s"], scores["recall"]) == (0, 1)
+
+
 def instances(count):
     outline = [[round(1.37 * point, 2) for point in range(120)]]
     notes = [
