@@ -80,9 +80,9 @@ class SavedRun:
     # Lines
 
     def lines(self) -> Iterator[Line]:
-        """One for each record. A run that was stopped may hold a failure and then an answer for the same one."""
+        """One for each record: its first answer, or else its last failure. A run that was stopped may hold several."""
         for place, line in enumerate(self._all_lines()):
-            if "answer" in line or self._failures.get(line["record"]) == place:
+            if self._places.get(line["record"]) == place:
                 yield line
 
     def captioned(self, partial: bool) -> Iterator[Line]:
@@ -130,15 +130,18 @@ class SavedRun:
                         yield line
 
     def _survey(self) -> None:
-        self._failures = {own["record"]: at for at, own in enumerate(self._all_lines()) if "answer" not in own}
-        answered = self.usable = self.cut_off = 0
-        for line in self._all_lines():
-            if "answer" in line:
-                self._failures.pop(line["record"], None)
-                answered += 1
+        failures: dict[str, int] = {}  # by record, the place of a line
+        answers: dict[str, int] = {}
+        self.usable = self.cut_off = 0
+        for place, line in enumerate(self._all_lines()):
+            if "answer" not in line:
+                failures[line["record"]] = place
+            elif line["record"] not in answers:
+                answers[line["record"]] = place
                 self.usable += bool(caption(line))
                 self.cut_off += bool(is_cut_off(line))
-        self.size = answered + len(self._failures)
+        self._places = failures | answers
+        self.size = len(self._places)
         require(self.size, f"{self.path} holds no answers.")
         self.planned = max(self.size, self._start.get("records") or 0)
         if self.size < self.planned:

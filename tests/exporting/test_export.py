@@ -180,6 +180,13 @@ def test_an_unfinished_run():
     assert "unfinished run, with 2 of its 3" in done.notes[0]
 
 
+def test_a_run_that_was_killed_while_merging_its_parts_exports_each_answer_once():
+    Path("runs/.out.jsonl.parts").mkdir()
+    write(Path("runs/.out.jsonl.parts/1.jsonl"), read("runs/out.jsonl")[1:])
+    done = export(to="coco")
+    assert done.records == len(json.loads(done.output.read_text())) == 3
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
