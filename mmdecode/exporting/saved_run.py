@@ -11,6 +11,7 @@ from typing import Any, Self
 from mmdecode.defaults import DEFAULT_PROMPT, DEFAULT_VIDEO_PROMPT
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.images import Photos, image_fields, image_folders, images_in, locate, name_or_content
+from mmdecode.jobs.last_start import LastStart
 from mmdecode.jobs.manifest import Manifest
 from mmdecode.jobs.output import parts_folder
 from mmdecode.jobs.plan import Plan, photo_mark
@@ -43,12 +44,11 @@ class SavedRun:
         self.path = path
         self.notes: list[str] = []
         self.manifest = Manifest(path)
-        stored = self.manifest.stored
-        self._start = stored["starts"][-1] if stored and stored["starts"] else {}
-        self._directory = self._started_in()
-        given = images or (self._start.get("images") and self._resolved(self._start["images"]))
-        settings = {name: value for name in _OF_THE_RECORDS if (value := stored.get("settings", {}).get(name))}
-        self.settings = Settings(images=given or None, limit=self._start.get("records"), **settings)
+        self._start = start = LastStart(self.manifest)
+        self.inputs = start.inputs
+        stored = self.manifest.stored.get("settings", {})
+        settings = {name: stored[name] for name in _OF_THE_RECORDS if stored.get(name)}
+        self.settings = Settings(images=images or start.images, limit=start.records, **settings)
         self._has_changes = False
         self._survey()
 
@@ -58,10 +58,6 @@ class SavedRun:
     def __exit__(self, *error: object) -> None:
         if plan := vars(self).get("_plan"):
             plan.close()
-
-    @cached_property
-    def inputs(self) -> list[Path]:
-        return [*map(self._resolved, self._start.get("inputs", ()))]
 
     def depends_on(self, path: Path) -> bool:
         return os.path.realpath(path) in self._own_files
@@ -143,7 +139,7 @@ class SavedRun:
         self._places = failures | answers
         self.size = len(self._places)
         require(self.size, f"{self.path} holds no answers.")
-        self.planned = max(self.size, self._start.get("records") or 0)
+        self.planned = max(self.size, self._start.records or 0)
         if self.size < self.planned:
             self.note(f"{self.path} is an unfinished run, with {self.size:,} of its {self.planned:,} records.")
 
@@ -175,7 +171,7 @@ class SavedRun:
 
     def folder_of(self, line: Line) -> Path:
         """Where the names of its images start."""
-        return image_folders(str(self._resolved(str(line["source"]))), self.settings)[0]
+        return image_folders(str(self._start.resolved(str(line["source"]))), self.settings)[0]
 
     def _named(self, line: Line) -> Photos:
         record = Record(line, str(line["source"]), line.get("line") or 0)
@@ -184,7 +180,7 @@ class SavedRun:
             # Beside content that a dataset held, its path is only a hint.
             if not any(isinstance(value, Mapping) and "bytes" in value for value in values):
                 names = tuple(name_or_content(value, record.where) for value in values)
-                return locate(names, record, (self.folder_of(line), self._directory))
+                return locate(names, record, (self.folder_of(line), self._start.directory))
         return ()
 
     @cached_property
@@ -193,13 +189,3 @@ class SavedRun:
         with suppress(MMDecodeError):
             return Plan(self.inputs, self.settings, note=lambda message: None)
         return None
-
-    def _resolved(self, name: str) -> Path:
-        return self._directory / os.path.expanduser(name)
-
-    def _started_in(self) -> Path:
-        """Version 0.1 did not record that."""
-        beside = self.path.resolve().parent
-        recorded = [Path(os.path.normpath(beside / self._start["directory"]))] if "directory" in self._start else []
-        places, names = [*recorded, Path.cwd(), beside], self._start.get("inputs", ())
-        return next((place for place in places if all((place / name).exists() for name in names)), places[0])

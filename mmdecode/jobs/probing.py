@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from mmdecode.errors import MMDecodeError, require
-from mmdecode.jobs.images import image_folders
+from mmdecode.jobs.last_start import LastStart
 from mmdecode.jobs.manifest import Manifest
 from mmdecode.jobs.plan import Plan
 from mmdecode.jobs.settings import PathLike, Settings
@@ -56,33 +57,43 @@ def fit_probe(
     require(isinstance(held_out, int | float) and 0 <= held_out < 1, "held_out must be at least 0, and below 1.")
     require(find_spec("sklearn"), "Fitting needs scikit-learn. Install it with: pip install 'mmdecode[probe]'")
     given = {name: value for name, value in {**options, "model": model, "limit": limit}.items() if value is not None}
-    settings = Settings.of(**{**_settings_of_run(labelled), **given})
+    run = _manifest_of(labelled)
+    settings = Settings.of(**(given if run is None else _settings_of(run) | given))
     target = _checked_output(output, labelled)
 
     records = list(islice(read_records(labelled), min(limit or MOST_RECORDS + 1, MOST_RECORDS + 1)))
     require(len(records) <= MOST_RECORDS, f"A probe is fitted on at most {MOST_RECORDS:,} records. Use --limit.")
     labels = [_label(record, Fields(label=label_field)) for record in records]
     require(len(set(labels)) == 2, f"{labelled} must hold records of both classes.")
-    with closing(Plan(records, settings)) as plan:
+    asked = records if run is None else _at_their_sources(records, run)
+    with closing(Plan(asked, settings)) as plan:
         probe = _fitted(plan, records, labels, methods, held_out)
     probe.save(target)
     return probe.about
 
 
-def _settings_of_run(labelled: PathLike) -> dict[str, Any]:
-    """How a run asked its questions, which its lines do not say. Nothing for any other file."""
+def _manifest_of(labelled: PathLike) -> Manifest | None:
+    """`None` unless the file is a run's output."""
     path = Path(labelled).expanduser()
-    stored = Manifest(path).stored if path.is_file() else {}
-    if not stored:
-        return {}
-    start = stored["starts"][-1] if stored["starts"] else {}
-    images = start.get("images") or next((image_folders(own, Settings())[0] for own in start.get("inputs", ())), None)
-    found = {name: stored["settings"].get(name) for name in _OF_A_RUN}
-    return {
-        name: value
-        for name, value in {**found, "images": images, "model": stored["model"].get("name")}.items()
-        if value
-    }
+    return manifest if path.is_file() and (manifest := Manifest(path)).stored else None
+
+
+def _settings_of(run: Manifest) -> dict[str, Any]:
+    """How a run asked its questions, which its lines do not say."""
+    found = {name: run.stored["settings"].get(name) for name in _OF_A_RUN}
+    found |= {"images": LastStart(run).images, "model": run.stored["model"].get("name")}
+    return {name: value for name, value in found.items() if value}
+
+
+def _at_their_sources(lines: Sequence[Record], run: Manifest) -> list[Record]:
+    """A run's lines as records of the inputs that they came from, where the names of their images start."""
+    start = LastStart(run)
+
+    def moved(line: Record) -> Record:
+        source, number = line.fields.get("source"), line.fields.get("line", line.line)
+        return replace(line, source=str(start.resolved(source)), line=number) if isinstance(source, str) else line
+
+    return [*map(moved, lines)]
 
 
 def _checked_output(output: PathLike, labelled: PathLike) -> Path:
