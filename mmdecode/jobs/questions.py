@@ -171,6 +171,7 @@ class _Reader:
         elif texts:
             framed = fill(self.settings.prompt_template, f"{before}{_THE_PARTS}{after}", values)
             start, _, end = framed.partition(_THE_PARTS)
+            end = end.replace(_THE_PARTS, asked.text)  # the template may repeat the question
             asked.parts[texts[0]] = f"{start}{asked.parts[texts[0]]}"
             asked.parts[texts[-1]] = f"{asked.parts[texts[-1]]}{end}"
 

@@ -1,15 +1,15 @@
 """The columns of records that a prompt template names."""
 
-import posixpath
 import re
 from collections.abc import Callable, Iterator
 from itertools import islice
+from pathlib import PurePosixPath
 from typing import TypeVar
 
 from mmdecode.errors import Note
 from mmdecode.records.choices import OPTION_LISTS, option_lines, read_options
-from mmdecode.records.fields import Record, is_blank, plain
-from mmdecode.records.photos import listed
+from mmdecode.records.fields import Fields, Record, is_blank, plain, video_fields
+from mmdecode.records.photos import is_embedded, listed
 from mmdecode.utils.templates import PROMPT_SLOTS, doubled_slots, slots
 
 T = TypeVar("T")
@@ -78,8 +78,20 @@ def _value(record: Record, name: str) -> str | None:
     if plain(name) in OPTION_LISTS and (found := read_options(record))[1]:
         return option_lines(found[0])
     if (field := _field(record, name)) is not None:
-        value = listed(record.fields[field])
-        return "" if is_blank(value) else ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-    if name == "folder" and isinstance(image := record.fields.get("image"), str):
-        return posixpath.basename(posixpath.dirname(image))
+        return _as_text(listed(record.fields[field]))
+    return _folder(record) if name == "folder" else None
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return "" if is_blank(value) else str(value)
+
+
+def _folder(record: Record) -> str | None:
+    """The last folder in the name of its image, or else of its video."""
+    for field in (*Fields().names(record, "image"), *video_fields(record)):
+        file = record.fields[field]
+        if isinstance(file, str) and not is_blank(file) and not is_embedded(file):
+            return PurePosixPath(file.replace("\\", "/")).parent.name
     return None

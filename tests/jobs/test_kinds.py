@@ -12,6 +12,8 @@ import pytest
 from PIL import Image
 
 import mmdecode as mm
+from mmdecode.records import Record
+from mmdecode.records.columns import Columns
 from tests.support import literate, shown, tiny
 from tests.support.batch import write
 from tests.support.shown import content, encoded, paint, run, url
@@ -501,3 +503,23 @@ def test_heic_without_its_reader_says_what_to_install(monkeypatch):
         assert "HEIC format. To read it, run: pip install pillow-heif" in run("phone.heic").lines[0]["error"]
     assert run("phone.heic").prompts == ["u:[blue]Describe this image..a:"]
     assert ".heic" not in Image.registered_extensions()
+
+
+@pytest.mark.parametrize(
+    ("record", "folder"),
+    [
+        ({"image_path": "shoes/1.jpg"}, "shoes"),
+        ({"image": "shop\\shoes\\1.jpg"}, "shoes"),
+        ({"video": "shoes/1.mp4"}, "shoes"),
+        ({"image": encoded("red", "JPEG")}, None),
+    ],
+)
+def test_the_folder_of_a_template_is_that_of_whatever_is_shown(record, folder):
+    assert Columns("{folder}").values(Record(record, "records", 1)).get("folder") == folder
+
+
+def test_a_template_may_repeat_a_question_that_has_several_parts():
+    paint(".", "red.png")
+    parts = [{"type": "text", "text": "A"}, {"type": "image", "image": "red.png"}, {"type": "text", "text": "B"}]
+    result = run([{"messages": [{"role": "user", "content": parts}]}], prompt_template="{prompt} Again: {prompt}")
+    assert result.prompts == ["u:A[red]B Again: A\nB.a:"]
