@@ -17,7 +17,7 @@ from mmdecode.jobs.plan import Plan
 from mmdecode.jobs.settings import PathLike, Settings
 from mmdecode.jobs.tasks import fingerprint, output_names
 from mmdecode.records import Fields, Record
-from mmdecode.records.reading import Inputs
+from mmdecode.records.reading import Inputs, items_of
 from mmdecode.scoring import benchmark as scoring
 from mmdecode.scoring.chair import Chair
 from mmdecode.scoring.comparison import analyse, with_yes_bias
@@ -80,7 +80,7 @@ def compare(
     require(given.draft_table is None, "A draft table would favour the sets that it has seen. Leave it out.")
     require(gallery >= 0, "gallery must be 0 or more.")
     require(answers or not by_order, "--by-order pairs the lines of --answers with the questions, and none are given.")
-    inputs = inputs if inputs is None or isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
+    inputs = None if inputs is None else list(items_of(inputs))  # they are read more than once
     fields = replace(given.fields, label=label_field)
     scorer = kind(
         scoring.Settings(

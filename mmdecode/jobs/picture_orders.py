@@ -15,6 +15,7 @@ from mmdecode.records.columns import Columns
 from mmdecode.records.fields import is_blank, is_known, plain
 from mmdecode.records.photos import is_image_name
 from mmdecode.records.prompts import PROMPT_NAMES, read_prompts
+from mmdecode.records.reading import items_of
 from mmdecode.utils.templates import PROMPT_SLOTS, fill
 
 Prompts = str | os.PathLike[str] | Iterable[str | int | Mapping[str, Any] | None]
@@ -46,6 +47,7 @@ class Order:
 def read_orders(
     prompts: Prompts, prompt_field: str | None, template: str | None, limit: int | None, note: Note
 ) -> list[Order]:
+    require(limit is None or (isinstance(limit, int) and limit > 0), "limit must be a whole number above 0.")
     columns = Columns(template)
     has_columns = prompt_field is not None
     is_a_file = isinstance(prompts, str | os.PathLike)
@@ -64,7 +66,7 @@ def read_orders(
 
 
 def _records(given: Iterable[Any]) -> Iterator[Record]:
-    for number, item in enumerate([given] if isinstance(given, Mapping) else given, 1):
+    for number, item in enumerate(items_of(given), 1):
         yield Record(dict(item) if isinstance(item, Mapping) else {"prompt": item}, "prompts", number)
 
 

@@ -56,16 +56,20 @@ def read_records(
             yield from read_file(location, source)
 
 
-def each_input(inputs: Inputs) -> Iterator[str | Record]:
-    """The paths and the records that a caller has given. A dataset or a data frame gives its rows."""
-    given: Any = inputs
+def items_of(given: Any) -> Iterable[Any]:
+    """A path or a record stands for a list of one. A dataset or a data frame gives its rows, as dictionaries."""
     if isinstance(given, Mapping) and given and all(hasattr(split, "features") for split in given.values()):
         raise MMDecodeError(f"This dataset has splits. Give one, as in dataset[{next(iter(given))!r}].")
-    if hasattr(given, "itertuples"):
+    if hasattr(given, "itertuples"):  # iterating over a data frame gives the names of its columns
         columns = [*map(str, given.columns)]
         rows = given.astype(object).where(given.notna(), None).itertuples(index=False)
-        given = (dict(zip(columns, row, strict=True)) for row in rows)
-    for number, item in enumerate([given] if isinstance(given, str | os.PathLike | Mapping) else given, 1):
+        return (dict(zip(columns, row, strict=True)) for row in rows)
+    return [given] if isinstance(given, str | os.PathLike | Mapping) else given
+
+
+def each_input(inputs: Inputs) -> Iterator[str | Record]:
+    """The paths and the records that a caller has given."""
+    for number, item in enumerate(items_of(inputs), 1):
         if isinstance(item, Record | Mapping):
             yield item if isinstance(item, Record) else Record(dict(item), "records", number)
         else:

@@ -18,6 +18,7 @@ from mmdecode.records import Fields, Record, read_records
 from mmdecode.records.encoding import open_text
 from mmdecode.records.fields import is_blank, plain, video_fields
 from mmdecode.records.photos import content_of, is_image_name
+from mmdecode.records.reading import items_of
 from mmdecode.records.run_lines import is_cut_off
 from mmdecode.utils.reasoning import without_reasoning
 
@@ -136,8 +137,7 @@ def read_answers(sources: Sources, fields: Fields, partial: bool, notes: list[st
     fields = replace(fields, answers=True)
     entries: list[Entry] = []
     failed: list[Record] = []
-    listed = [sources] if isinstance(sources, str | os.PathLike | Mapping) else sources
-    for number, source in enumerate(listed, 1):
+    for number, source in enumerate(items_of(sources), 1):
         given = isinstance(source, Mapping)
         records = [Record(dict(source), "the answers", number)] if isinstance(source, Mapping) else read_records(source)
         own = [(record, as_answer(record, fields)) for record in records]

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 import mmdecode as mm
+from mmdecode.jobs.picture_orders import read_orders
 from mmdecode.records import Record
 from mmdecode.records.columns import Columns
 from tests.support import literate, shown, tiny
@@ -523,3 +524,16 @@ def test_a_template_may_repeat_a_question_that_has_several_parts():
     parts = [{"type": "text", "text": "A"}, {"type": "image", "image": "red.png"}, {"type": "text", "text": "B"}]
     result = run([{"messages": [{"role": "user", "content": parts}]}], prompt_template="{prompt} Again: {prompt}")
     assert result.prompts == ["u:A[red]B Again: A\nB.a:"]
+
+
+def test_a_data_frame_of_prompts_gives_its_rows():
+    import pandas
+
+    orders = read_orders(pandas.DataFrame({"prompt": ["a fox", "a hen"], "seed": [7, None]}), None, None, None, print)
+    assert [(order.prompt, order.seed) for order in orders] == [("a fox", 7), ("a hen", None)]
+
+
+@pytest.mark.parametrize("limit", [0, -1, 1.5])
+def test_a_limit_on_prompts_is_a_count(limit):
+    with pytest.raises(mm.MMDecodeError, match="limit must be"):
+        read_orders(["a fox"], None, None, limit, print)

@@ -264,3 +264,12 @@ def test_the_command_survives_a_bad_photo(cli, questions, folder, tiny_folder, t
 def test_mistakes_are_refused_before_the_model_loads(cli, questions, tmp_path, arguments, message):
     status, _, error = cli("compare", *arguments, questions, "--model", tmp_path / "none", "-o", tmp_path / "out")
     assert status == 2 and message in error
+
+
+def test_a_data_frame_is_compared_and_scored_by_its_rows(folder, tmp_path):
+    import pandas
+
+    frame = pandas.DataFrame({"image": ["0.png", "1.png"], "question": "Is there a cat?", "label": ["yes", "no"]})
+    result = compare("pope", frame, "fastv", tmp_path / "out", images=folder, controls=False)
+    assert result["n"] == 2
+    assert mm.score("pope", frame.assign(answer="Yes"))["accuracy"] == 0.5
