@@ -7,14 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.images import image_folders
 from mmdecode.jobs.settings import PathLike, Settings
 from mmdecode.records import Fields, Record, read_records
-from mmdecode.records.fields import plain
-from mmdecode.records.photos import content_of, find_image
+from mmdecode.records.fields import Role, plain
+from mmdecode.records.photos import content_of, find_image, unwrapped
 from mmdecode.records.reading import Inputs, each_input
 from mmdecode.scoring.benchmark import Benchmark
 from mmdecode.scoring.entries import Entry, as_question, read_answers
@@ -22,8 +22,6 @@ from mmdecode.scoring.join import pair
 from mmdecode.scoring.sets import Answers
 
 AnswerFiles = PathLike | Sequence[PathLike] | Mapping[str, PathLike | Sequence[PathLike]] | None
-
-_ROLES = ("id", "image", "prompt", "label", "answer")
 
 
 @dataclass
@@ -81,7 +79,7 @@ def _paths(given: Any) -> list[str]:
 def _fields_of(file: str, fields: Fields) -> Fields:
     """Files from several projects name their fields differently, so a given name holds for those that have it."""
     names = {plain(name) for record in islice(read_records(file), 1) for name in record.fields}
-    lacking: dict[str, Any] = {role: None for role in _ROLES if plain(getattr(fields, role) or "") not in names}
+    lacking: dict[str, Any] = {role: None for role in get_args(Role) if plain(getattr(fields, role) or "") not in names}
     return replace(fields, **lacking)
 
 
@@ -125,9 +123,7 @@ def answered_questions(own: Imported, scorer: Benchmark, limit: int | None) -> l
 
 def with_photo(question: Entry, settings: Settings) -> Entry:
     """With the path of its photo, or with no image if that cannot be found. A file's URLs are never fetched."""
-    image = question.image
-    if isinstance(image, Mapping):
-        image = image.get("bytes") or image.get("path")
+    image = unwrapped(question.image)
     if (content := content_of(image)) is not None:
         return replace(question, image=content)
     name = str(image if isinstance(image, str | int | os.PathLike) else question.photo or "")

@@ -12,7 +12,7 @@ from mmdecode.errors import MMDecodeError
 from mmdecode.jobs.settings import Settings
 from mmdecode.records import Fields, Record
 from mmdecode.records.fields import is_blank, is_video_field, plain, video_fields
-from mmdecode.records.photos import content_of, find_image, is_image_name, is_video_name, listed
+from mmdecode.records.photos import content_of, find_image, is_image_name, is_video_name, listed, unwrapped
 
 Photos = tuple[str | bytes, ...]  # paths, or the content of files
 
@@ -71,8 +71,7 @@ def _number(name: str) -> int | None:
 
 
 def name_or_content(image: Any, where: str) -> str | bytes:
-    """`datasets` holds an image as its bytes and its path."""
-    value = (image.get("bytes") or image.get("path") or image.get("url")) if isinstance(image, Mapping) else image
+    value = unwrapped(image)
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if is_blank(value):

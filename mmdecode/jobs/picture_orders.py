@@ -12,7 +12,7 @@ from mmdecode.errors import MMDecodeError, Note, require
 from mmdecode.jobs.tasks import without_images
 from mmdecode.records import Fields, Record
 from mmdecode.records.columns import Columns
-from mmdecode.records.fields import is_blank, is_known, plain
+from mmdecode.records.fields import is_blank, is_known, plain, unnamed_field
 from mmdecode.records.photos import is_image_name
 from mmdecode.records.prompts import PROMPT_NAMES, read_prompts
 from mmdecode.records.reading import items_of
@@ -76,11 +76,8 @@ def _order(record: Record, prompt_field: str | None, template: str | None, colum
     else:
         source = Fields(prompt=prompt_field).name(record, "prompt")
     values = columns.values(record, source)
-    require(
-        source is not None or values.keys() - set(PROMPT_SLOTS),
-        f"{record.where}: no field has a usual name for the prompt. Name one of {', '.join(record.fields)} "
-        "with --prompt-field.",
-    )
+    if source is None and values.keys() <= set(PROMPT_SLOTS):
+        raise unnamed_field(record, "prompt", "prompt")
     prompt = "" if source is None else record.fields[source]
     is_unconditional = prompt is None and record.source == "prompts"
     require(is_unconditional or source is None or not is_blank(prompt), f"{record.where}: the prompt is empty.")

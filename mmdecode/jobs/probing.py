@@ -19,6 +19,8 @@ from mmdecode.jobs.manifest import Manifest
 from mmdecode.jobs.plan import Plan
 from mmdecode.jobs.settings import PathLike, Settings
 from mmdecode.records import Fields, Record, read_records
+from mmdecode.records.fields import unnamed_field
+from mmdecode.scoring import yesno
 from mmdecode.utils.files import refusing_long_names
 
 if TYPE_CHECKING:
@@ -28,7 +30,6 @@ if TYPE_CHECKING:
 
 MOST_RECORDS = 10_000  # each one's logits are held in memory
 
-_LABELS = {"yes": True, "true": True, "1": True, "1.0": True, "no": False, "false": False, "0": False, "0.0": False}
 _OF_A_RUN = ("prompt", "prompt_template", "system", "max_side", "image_field", "prompt_field")
 _OPTIONS = {*_OF_A_RUN, "images", "batch_size", "seed", "progress", "revision", "device", "dtype"}
 _OPTIONS |= {"fast", "encoder_precision", "decoder_precision"}
@@ -106,13 +107,10 @@ def _checked_output(output: PathLike, labelled: PathLike) -> Path:
 
 
 def _label(record: Record, fields: Fields) -> bool:
-    require(
-        fields.name(record, "label"),
-        f"{record.where}: no field has a usual name for the label. Name one of {', '.join(record.fields)} "
-        "with --label-field.",
-    )
+    if fields.name(record, "label") is None:
+        raise unnamed_field(record, "label", "label")
     value = fields.get(record, "label")
-    label = _LABELS.get(str(value).strip().removesuffix(".").lower())
+    label = yesno.truth(value)
     if label is None:
         raise MMDecodeError(f"{record.where}: a label is yes or no, true or false, or 1 or 0, not {value!r:.40}.")
     return label

@@ -12,7 +12,7 @@ from mmdecode.jobs.tasks import Messages, common_prompt
 from mmdecode.records import Record
 from mmdecode.records.choices import hint_field, lists_options, option_lines, read_options
 from mmdecode.records.columns import Columns
-from mmdecode.records.fields import CONVERSATION_NAMES, is_blank, is_known, plain
+from mmdecode.records.fields import CONVERSATION_NAMES, is_blank, is_known, plain, unnamed_field
 from mmdecode.records.messages import Slot, Turn, as_messages, read_conversation
 from mmdecode.records.requests import as_request
 from mmdecode.utils.plain import jsonable
@@ -135,11 +135,8 @@ class _Reader:
         if self.field is None:
             own = (value for name, value in record.fields.items() if name not in record.attached)
             asks = any(isinstance(value, str) and "?" in value and " " in value for value in own)
-            require(
-                self.columns.values(record, None) or not (asks or _has_yes_no_label(record)),
-                f"{record.where}: no field has a usual name for the question. Name one of {', '.join(record.fields)} "
-                "with --prompt-field, or give --prompt.",
-            )
+            if not self.columns.values(record, None) and (asks or _has_yes_no_label(record)):
+                raise unnamed_field(record, "question", "prompt", ", or give --prompt")
             return common_prompt(self.settings, self.question.is_video)
         text = record.fields[self.field]
         require(not is_blank(text), f"{record.where}: the question is empty.")

@@ -12,7 +12,7 @@ from mmdecode.errors import require
 from mmdecode.jobs.images import Photos
 from mmdecode.jobs.settings import Settings
 from mmdecode.records import Record
-from mmdecode.records.fields import plain
+from mmdecode.records.fields import plain, unnamed_field
 from mmdecode.records.photos import is_embedded
 from mmdecode.utils.plain import jsonable as jsonable  # version 0.1 had it here
 
@@ -47,12 +47,9 @@ def caption_of(record: Record, settings: Settings) -> str | None:
     """The record's own answer, if the run is an audit."""
     if not settings.audit:
         return None
+    if settings.fields.name(record, "answer") is None:
+        raise unnamed_field(record, "caption", "answer")
     caption = settings.fields.get(record, "answer")
-    require(
-        settings.fields.name(record, "answer"),
-        f"{record.where}: no field has a usual name for the caption. Name one of {', '.join(record.fields)} "
-        "with --answer-field.",
-    )
     require(isinstance(caption, str), f"{record.where}: the caption must be text, not {caption!r:.40}.")
     return str(caption)
 

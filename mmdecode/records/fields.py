@@ -78,6 +78,14 @@ def video_fields(record: Record) -> list[str]:
     return sorted(names, key=lambda name: not isinstance(own := record.fields[name], str) or not is_video_name(own))
 
 
+def unnamed_field(record: Record, what: str, role: Role, advice: str = "") -> MMDecodeError:
+    """The error for a record in which no field plays `role`. `advice` continues its last sentence."""
+    return MMDecodeError(
+        f"{record.where}: no field has a usual name for the {what}. Name one of {', '.join(map(str, record.fields))} "
+        f"with --{role}-field{advice}."
+    )
+
+
 def asks_something(record: Record) -> bool:
     return any(plain(name) in CONVERSATION_NAMES for name in record.fields) or bool(Fields().names(record, "prompt"))
 

@@ -4,7 +4,7 @@ import ast
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,11 @@ def is_embedded(value: object) -> bool:
         return False
     is_data_url = value[:5].lower() == "data:" and ";base64," in value[:200]
     return is_data_url or (bool(_BASE64.match(value)) and not is_image_name(value))
+
+
+def unwrapped(image: Any) -> Any:
+    """`datasets` holds an image as its bytes and its path. Any other value is returned as it is."""
+    return (image.get("bytes") or image.get("path") or image.get("url")) if isinstance(image, Mapping) else image
 
 
 def content_of(value: Any) -> bytes | None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tqdm import tqdm
 
 from mmdecode.errors import ImageError, require
-from mmdecode.records.photos import content_of, find_image
+from mmdecode.records.photos import content_of, find_image, unwrapped
 from mmdecode.scoring.benchmark import Benchmark, Column, Settings, Tally, Totals, ratio
 from mmdecode.scoring.chair import by_photo, style, style_metrics, with_photos
 from mmdecode.scoring.coco import Annotations
@@ -72,7 +72,7 @@ class ClipScore(Benchmark):
         return by_photo(answers, questions)
 
     def _image(self, entry: Entry) -> Path | bytes:
-        image = (entry.image.get("bytes") or entry.image.get("path")) if isinstance(entry.image, dict) else entry.image
+        image = unwrapped(entry.image)
         if (content := content_of(image)) is not None:
             return content
         origin = Path(entry.origin)

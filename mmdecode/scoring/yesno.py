@@ -18,6 +18,10 @@ _ALONE = {
     **dict.fromkeys(("y", "true", "correct", "sure", "indeed", "absolutely", "certainly", "definitely"), True),
     **dict.fromkeys(("n", "false", "incorrect"), False),
 }
+_LABELS = {
+    **dict.fromkeys(("yes", "y", "true", "1", "1.0"), True),
+    **dict.fromkeys(("no", "n", "false", "0", "0.0"), False),
+}
 _VERDICT = "|".join(_WORDS)
 _FILLER = re.compile(r"</?\w+>|\byes ?(?:or|and|/) ?no\b|\bno doubt\b|\bnot only\b|[*_`\"“”]")
 _OPENING = re.compile(rf"\W*(?:(?:assistant|answer|a)\s*:\W*)*({_VERDICT})\b(?![-']\w| (?:idea|clue|way to)\b)")
@@ -103,11 +107,4 @@ def parser(name: str) -> Parser:
 
 def truth(label: object) -> bool | None:
     """A label as files and spreadsheets write it."""
-    word = str(label).strip().rstrip(".").lower()
-    return (
-        True
-        if word in ("yes", "y", "true", "1", "1.0")
-        else False
-        if word in ("no", "n", "false", "0", "0.0")
-        else None
-    )
+    return _LABELS.get(str(label).strip().rstrip(".").lower())
