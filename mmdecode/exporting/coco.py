@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from mmdecode.errors import require
-from mmdecode.exporting.saved_run import Line, SavedRun, caption, where
-from mmdecode.records import Record
+from mmdecode.exporting.saved_run import Line, SavedRun, as_record, caption, where
+from mmdecode.records import Fields, Record
 from mmdecode.records.fields import is_blank
 from mmdecode.scoring.entries import photo_key, shown_by
 
@@ -28,10 +28,16 @@ def write_results(saved: SavedRun, path: Path, partial: bool) -> int:
 def _image_id(saved: SavedRun, line: Line) -> int | str:
     given = line.get("image_id")
     if is_blank(given):
-        fields, record = saved.settings.fields, Record(line, str(line["source"]), line.get("line") or 0)
-        image = shown_by(record, fields)
-        key = photo_key(image)
-        given = key if key and key.isdecimal() else image if isinstance(image, str) else fields.get(record, "id")
+        given = _in_place_of_an_id(as_record(line), saved.settings.fields)
     require(not is_blank(given), f"{where(line)} has no image_id, and no image name or id to take for one.")
     text = str(given).removesuffix(".0")
     return int(text) if text.isdecimal() and len(text) < 19 else str(given)
+
+
+def _in_place_of_an_id(record: Record, fields: Fields) -> object:
+    """The number in the image's name, or that name, or else the record's own id."""
+    image = shown_by(record, fields)
+    key = photo_key(image)
+    if key and key.isdecimal():
+        return key
+    return image if isinstance(image, str) else fields.get(record, "id")

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mmdecode.errors import MMDecodeError
-from mmdecode.exporting.saved_run import Line, SavedRun, where
+from mmdecode.exporting.saved_run import Line, SavedRun, as_record, where
 from mmdecode.jobs.tasks import common_prompt
-from mmdecode.records import Record
 from mmdecode.records.run_lines import is_cut_off
 
 LIMIT = 500  # answers on a page. Each photo takes about 25 kB
@@ -61,8 +60,7 @@ def _card(saved: SavedRun, line: Line) -> dict[str, Any]:
     except MMDecodeError as error:
         if "answer" in line and not any(note.startswith(_NOT_SHOWN) for note in saved.notes):
             saved.note(f"{_NOT_SHOWN} {error}")
-    record = Record(line, "", 0)
-    named = (line[name] for name in saved.settings.fields.names(record, "image"))
+    named = (line[name] for name in saved.settings.fields.names(as_record(line), "image"))
     claims = line.get("claims") if isinstance(line.get("claims"), list) else None
     doubted = [own for own in claims or () if isinstance(own, dict) and own.get("fate") in ("doubtful", "withheld")]
     return {

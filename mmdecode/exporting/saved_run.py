@@ -28,6 +28,10 @@ _DEFAULTS = (DEFAULT_PROMPT, DEFAULT_VIDEO_PROMPT)
 _OF_THE_RECORDS = ("prompt", "prompt_template", "id_field", "image_field", "prompt_field", "audit", "answer_field")
 
 
+def as_record(line: Line) -> Record:
+    return Record(line, str(line["source"]), line.get("line") or 0)
+
+
 def where(line: Line) -> str:
     return f"{line.get('source')}, line {line.get('line')}"
 
@@ -100,7 +104,7 @@ class SavedRun:
         """`None` if one prompt was asked of all."""
         if self.settings.prompt is not None or self.settings.audit or line.get("prompt") in _DEFAULTS:
             return None
-        record = Record(line, "", 0)
+        record = as_record(line)
         names = [*self.settings.fields.names(record, "prompt"), "prompt"]
         question = next((str(line[name]) for name in names if isinstance(line.get(name), str)), None)
         options, _ = read_options(record)
@@ -174,7 +178,7 @@ class SavedRun:
         return image_folders(str(self._start.resolved(str(line["source"]))), self.settings)[0]
 
     def _named(self, line: Line) -> Photos:
-        record = Record(line, str(line["source"]), line.get("line") or 0)
+        record = as_record(line)
         with suppress(MMDecodeError):
             values = images_in(record, image_fields(record, self.settings)).values()
             # Beside content that a dataset held, its path is only a hint.

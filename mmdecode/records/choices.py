@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from itertools import count
 from string import ascii_uppercase
 from typing import Any
 
@@ -63,7 +62,11 @@ def _option_columns(record: Record) -> dict[str, str]:
             by_number[int(match[2])] = name
     first = min(1, *by_number) if by_number else 0
     places = by_letter if 0 in by_letter else {number - first: name for number, name in by_number.items()}
-    end = next(place for place in count() if place not in places and (not place or place + 1 not in places))
-    columns = {letter: places[place] for place, letter in enumerate(ascii_uppercase[:end]) if place in places}
+    columns: dict[str, str] = {}
+    for place, letter in enumerate(ascii_uppercase):
+        if place in places:
+            columns[letter] = places[place]
+        elif not columns or place + 1 not in places:
+            break
     # A lower-case `a` and `b` alone are more often two things of another kind.
     return columns if len(columns) > 1 and list(columns.values()) != ["a", "b"] else {}

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
@@ -132,14 +133,7 @@ class Fields:
 
 @lru_cache(maxsize=256)
 def _candidates(fields: Fields, names: tuple[str, ...], captions: tuple[str, ...]) -> dict[Role, list[str]]:
-    def matching(wanted: str, among: tuple[str, ...] | list[str]) -> list[str]:
-        return [name for name in among if plain(name) in map(plain, wanted.split())]
-
-    found: dict[Role, list[str]] = {}
-    for role in _NAMES:
-        if (given := getattr(fields, role)) is not None:
-            given = given if given in names or role != "image" else given.split(",")[0]  # a run may show several
-            found[role] = [given] if given in names else [name for name in names if plain(name) == plain(given)]
+    found = {role: _given(name, role, names) for role in _NAMES if (name := getattr(fields, role)) is not None}
     # A label or an id may share its field with another role, as in `--label-field answer`.
     free = [name for name in names if not any(name in found.get(role, ()) for role in ("image", "prompt", "answer"))]
     if described := [name for name in captions if name in free]:
@@ -147,13 +141,25 @@ def _candidates(fields: Fields, names: tuple[str, ...], captions: tuple[str, ...
         free = [name for name in free if name not in described]
     for role, tiers in _NAMES.items():
         if role not in found:
-            found[role] = next(filter(None, (matching(tier, free) for tier in tiers)), [])
-    failed = {"error", "source"} <= set(names) and "answer" not in names  # a line of `run` that has no answer
-    if failed:
+            found[role] = next(filter(None, (_matching(tier, free) for tier in tiers)), [])
+
+    takers_of_text: tuple[Role, ...] = ("answer", "prompt") if fields.answers else ("prompt", "answer")
+    if {"error", "source"} <= set(names) and "answer" not in names:  # a line of `run` that has no answer
         found["answer"] = []
-    order: tuple[Role, ...] = ("answer", "prompt") if fields.answers and not failed else ("prompt", "answer")
-    for role in order[: 1 if failed else 2]:
+        takers_of_text = ("prompt",)
+    for role in takers_of_text:
         if not found[role] and getattr(fields, role) is None:
-            found[role] = matching("text", free)
+            found[role] = _matching("text", free)
             break
     return found
+
+
+def _given(wanted: str, role: Role, names: Sequence[str]) -> list[str]:
+    """The fields that a name from the user stands for."""
+    if role == "image" and wanted not in names:
+        wanted = wanted.split(",")[0]  # a run may show several
+    return [wanted] if wanted in names else [name for name in names if plain(name) == plain(wanted)]
+
+
+def _matching(tier: str, names: Sequence[str]) -> list[str]:
+    return [name for name in names if plain(name) in map(plain, tier.split())]

@@ -35,7 +35,7 @@ def as_request(record: Record) -> ApiRequest | None:
         return _from_batch(given, record.where)
     is_ollamas = "prompt" in given and ("images" in given or isinstance(given.get("options"), Mapping))
     if isinstance(given.get("model"), str) and ("messages" in given or is_ollamas):
-        own = [name for name in given if name in (*_OPTIONS, *_IDLE, *_NEUTRAL, "response_format", "logprobs")]
+        own = [name for name in given if name in (*_OPTIONS, *_IDLE, *_NEUTRAL, "response_format")]
         own += ["options"] if isinstance(given.get("options"), Mapping) else []
         request = ApiRequest({name: value for name, value in given.items() if name not in own}, tuple(own))
         _add_options(request, {name: given[name] for name in own}, record.where)

@@ -83,9 +83,11 @@ def split_tabs(lines: Iterable[str], start: int = 1) -> Iterator[Row]:
 
 
 def _trimmed(cells: list[str], least: int = 0) -> list[str]:
-    while len(cells) > least and not cells[-1]:
-        cells.pop()
-    return cells
+    """Without the empty cells at its end, beyond the first `least`."""
+    end = len(cells)
+    while end > least and not cells[end - 1]:
+        end -= 1
+    return cells[:end]
 
 
 def _rows(lines: Iterable[str], delimiter: str, source: str, start: int = 1, strict: bool = True) -> Iterator[Row]:
@@ -136,13 +138,14 @@ def _with_header(rows: Iterator[Row], source: str) -> Iterator[Record]:
     require(not any(map(is_media_name, header)), f"{source}, line {line}: the table needs a header row.")
     for name, count in Counter(plain(name) or name for name in header if name).items():
         require(count == 1, f"{source}, line {line}: {count} columns are called {name!r}. Rename or remove one.")
+    width = len(_trimmed(header))
     for line, cells in rows:
         if cells == header:  # where two files were joined
             continue
         require(
-            not any(cells[len(_trimmed(header[:])) :]),
-            f"{source}, line {line} has {len(_trimmed(cells[:]))} cells, and the header has "
-            f"{len(_trimmed(header[:]))}. Put a cell that holds the separator in double quotes.",
+            not any(cells[width:]),
+            f"{source}, line {line} has {len(_trimmed(cells))} cells, and the header has {width}. "
+            "Put a cell that holds the separator in double quotes.",
         )
         require(
             len(cells) > 1 or len(header) == 1 or is_media_name(cells[0]),
