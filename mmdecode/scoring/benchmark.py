@@ -39,6 +39,11 @@ class Column(NamedTuple):
     better: int = 0  # 1 if higher is better, -1 if lower is
     unit: str = "rate"
 
+    @property
+    def shows_interval(self) -> bool:
+        """Only a score that can be better or worse does."""
+        return bool(self.better) and self.unit != "count"
+
     def show(self, value: float | None, sign: str = "") -> str:
         if value is None:
             return "-"
@@ -75,6 +80,10 @@ class Benchmark(ABC):
         self.settings = settings
         self.notes: list[str] = []  # what a reader of the scores should know
         self._parse = yesno.parser(settings.parser or "default")
+
+    @classmethod
+    def all_columns(cls) -> tuple[Column, ...]:
+        return *cls.columns, *cls.totals
 
     @abstractmethod
     def label(self, entries: Sequence[Entry]) -> list[Entry]:

@@ -38,26 +38,16 @@ class Annotations:
             if not path.is_dir():
                 found._add(path, photos)
                 continue
-            files = sorted(
-                (*path.glob("*.json"), *path.glob("annotations/*.json")),
-                key=lambda file: ("val" not in file.name, file),
-            )
-            named = [(kind, file) for kind in kinds for file in files if file.name.startswith(kind)]
-            tables = [("instances", file) for file in files if "objects" in file.name and "instances" in kinds]
-            chosen = named if any(kind == kinds[0] for kind, _ in named) else tables
-            require(
-                chosen, f"{path} holds no {' or '.join(f'{kind}*.json' for kind in kinds)}. Name the files themselves."
-            )
-            for kind, file in chosen:
-                if not set(photos) <= (found.captions if kind == "captions" else found.objects).keys():
+            for kind, file in _files_in(path, kinds):
+                covered = found.captions if kind == "captions" else found.objects
+                if not set(photos) <= covered.keys():
                     found._add(file, photos)
         # COCO's files come in pairs, and instances alone would inflate CHAIR.
-        for path in paths if found.instances and not found.captions else ():
-            if (
-                path.name.startswith("instances")
-                and (twin := path.with_name(path.name.replace("instances", "captions", 1))).is_file()
-            ):
-                found._add(twin, photos)
+        if found.instances and not found.captions:
+            for path in paths:
+                twin = path.parent / path.name.replace("instances", "captions", 1)
+                if path.name.startswith("instances") and twin.is_file():
+                    found._add(twin, photos)
         return found
 
     def _add(self, path: Path, photos: Collection[str]) -> None:
@@ -88,6 +78,19 @@ class Annotations:
             for key in (files.get(image), photo_key(image)):
                 if key and key in photos and (key == files.get(image) or key not in found):
                     found[key] = by_image[image]
+
+
+def _files_in(folder: Path, kinds: Sequence[str]) -> list[tuple[str, Path]]:
+    """COCO's files with their kinds, the validation split first. If the first kind has none, the object tables."""
+    files = [*folder.glob("*.json"), *folder.glob("annotations/*.json")]
+    files.sort(key=lambda file: ("val" not in file.name, file))
+    named = [(kind, file) for kind in kinds for file in files if file.name.startswith(kind)]
+    if any(kind == kinds[0] for kind, _ in named):
+        return named
+    tables = [("instances", file) for file in files if "objects" in file.name and "instances" in kinds]
+    wanted = " or ".join(f"{kind}*.json" for kind in kinds)
+    require(tables, f"{folder} holds no {wanted}. Name the files themselves.")
+    return tables
 
 
 def _document(path: Path) -> Any:

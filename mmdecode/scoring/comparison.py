@@ -91,7 +91,7 @@ def _row(benchmark: Benchmark, own: Answers, others: Sequence[Answers]) -> dict[
     if benchmark.paired:
         row["relative"] = {other.name: _relative_changes(benchmark, own, other) for other in others}
     if own.repeats:
-        keys = [column.key for column in (*benchmark.columns, *benchmark.totals) if column.key in row["scores"]]
+        keys = [column.key for column in benchmark.all_columns() if column.key in row["scores"]]
         row["spread"] = {key: stdev(scores[key] for scores in own.seed_scores) for key in keys}
         row["seed_scores"] = own.seed_scores
     return row
@@ -99,7 +99,7 @@ def _row(benchmark: Benchmark, own: Answers, others: Sequence[Answers]) -> dict[
 
 def _differences(benchmark: Benchmark, own: Answers, other: Answers) -> dict[str, dict[str, float]]:
     mine, theirs = own.scores, other.scores
-    keys = [column.key for column in (*benchmark.columns, *benchmark.totals)]
+    keys = [column.key for column in benchmark.all_columns()]
     return {
         key: {"value": mine[key] - theirs[key], **interval(own.samples[key] - other.samples[key])}
         for key in keys

@@ -138,38 +138,44 @@ def read_answers(sources: Sources, fields: Fields, partial: bool, notes: list[st
     entries: list[Entry] = []
     failed: list[Record] = []
     for number, source in enumerate(items_of(sources), 1):
-        given = isinstance(source, Mapping)
-        records = [Record(dict(source), "the answers", number)] if isinstance(source, Mapping) else read_records(source)
-        own = [(record, as_answer(record, fields)) for record in records]
-        require(own, f"{source} holds no records.")
-        if not given and len(own) < (planned := _planned(source)):
-            short = f"{source} is an unfinished run, with {len(own):,} of its {planned:,} records."
-            require(partial, f"{short} Resume it, or pass --partial to score those.")
-            notes.append(short)
-        answered = [replace(entry, number=place) for place, (_, entry) in enumerate(own, 1) if entry is not None]
-        require(
-            given or not answered or not all(_is_question(entry, fields) for entry in answered),
-            f"{source} holds questions, not answers. Score a model's answers, and give this file as --labels.",
-        )
-        entries += answered
+        if isinstance(source, Mapping):
+            record = Record(dict(source), "the answers", number)
+            own = [(record, as_answer(record, fields))]
+        else:
+            own = _answers_in(source, fields, partial, notes)
+        entries += [replace(entry, number=place) for place, (_, entry) in enumerate(own, 1) if entry is not None]
         failed += [record for record, entry in own if entry is None]
-    if failed and not (partial and entries):
-        first = failed[0]
-        cause = (
-            f": {first.fields['error']}" if first.fields.get("error") else f"; its fields are {', '.join(first.fields)}"
-        )
-        advice = "Run them again, or pass --partial to score the rest." if entries else "Name it with --answer-field."
-        raise MMDecodeError(
-            f"{len(failed):,} of {len(failed) + len(entries):,} records have no answer. "
-            f"The first is {first.where}{cause.rstrip('.')}. {advice}"
-        )
-    require(entries, "There are no answers to score.")
     if failed:
-        notes.append(f"{len(failed):,} of {len(failed) + len(entries):,} records have no answer and are left out.")
+        summary = f"{len(failed):,} of {len(failed) + len(entries):,} records have no answer"
+        advice = "Run them again, or pass --partial to score the rest." if entries else "Name it with --answer-field."
+        require(partial and entries, f"{summary}. The first is {_with_cause(failed[0])}. {advice}")
+        notes.append(f"{summary} and are left out.")
+    require(entries, "There are no answers to score.")
     return entries
 
 
-def _planned(output: Any) -> int:
+def _answers_in(file: PathLike, fields: Fields, partial: bool, notes: list[str]) -> list[tuple[Record, Entry | None]]:
+    own = [(record, as_answer(record, fields)) for record in read_records(file)]
+    require(own, f"{file} holds no records.")
+    if len(own) < (planned := _planned(file)):
+        short = f"{file} is an unfinished run, with {len(own):,} of its {planned:,} records."
+        require(partial, f"{short} Resume it, or pass --partial to score those.")
+        notes.append(short)
+    answered = [entry for _, entry in own if entry is not None]
+    require(
+        not answered or not all(_is_question(entry, fields) for entry in answered),
+        f"{file} holds questions, not answers. Score a model's answers, and give this file as --labels.",
+    )
+    return own
+
+
+def _with_cause(failed: Record) -> str:
+    error = failed.fields.get("error")
+    cause = f": {error}" if error else f"; its fields are {', '.join(map(str, failed.fields))}"
+    return failed.where + cause.rstrip(".")
+
+
+def _planned(output: PathLike) -> int:
     """How many records the manifest beside a run's output says that it should have; 0 if there is none."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         return int(json.loads(Path(f"{output}.manifest.json").expanduser().read_bytes())["starts"][-1]["records"])

@@ -111,7 +111,7 @@ def _estimates(found: Mapping[str, Mapping[str, float]], suffix: str = "") -> di
 
 def _figures(benchmark: str, scores: Mapping[str, Any], intervals: Mapping[str, Any]) -> dict[str, float]:
     kind = lookup(benchmark)
-    keys = [column.key for column in tables.present((*kind.columns, *kind.totals), [scores])]
+    keys = [column.key for column in tables.present(kind.all_columns(), [scores])]
     return {"n": scores["n"], **_estimates({key: {"value": scores[key], **intervals.get(key, {})} for key in keys})}
 
 

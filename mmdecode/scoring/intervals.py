@@ -60,7 +60,7 @@ def interval(values: Any) -> dict[str, float]:
 
 def intervals(benchmark: Benchmark, samples: Mapping[str, Any]) -> dict[str, dict[str, float]]:
     """Those of the metrics that tables show."""
-    keys = [column.key for column in (*benchmark.columns, *benchmark.totals)]
+    keys = [column.key for column in benchmark.all_columns()]
     return {key: interval(samples[key]) for key in keys if key in samples}
 
 

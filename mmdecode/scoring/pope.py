@@ -43,15 +43,8 @@ class Pope(Benchmark):
             if _has_offsets(entries, labels):
                 entries = list(map(_without_offset, entries))
             entries = self.joined(entries, labels)
-        # Files of one variant, such as COCO's and GQA's, are still scored apart.
-        origins = {entry.origin for entry in entries}
-        if not files and len(origins) > len({entry.group for entry in entries}):
-            stems = {origin: PurePath(origin).stem for origin in origins}
-            distinct = len(set(stems.values())) == len(origins)
-            entries = [
-                replace(entry, group=str(entry.get("category") or (stems[entry.origin] if distinct else entry.origin)))
-                for entry in entries
-            ]
+        else:
+            entries = _apart_by_file(entries)
         return [replace(entry, label=yes_or_no(entry)) for entry in entries]
 
     def groups(self, entry: Entry) -> tuple[str, ...]:
@@ -116,11 +109,23 @@ def _variant(entry: Entry) -> str:
     return ""
 
 
+def _apart_by_file(entries: list[Entry]) -> list[Entry]:
+    """Files of one variant, such as COCO's and GQA's, are still scored apart."""
+    origins = {entry.origin for entry in entries}
+    if len(origins) <= len({entry.group for entry in entries}):
+        return entries
+    stems = {origin: PurePath(origin).stem for origin in origins}
+    names = stems if len(set(stems.values())) == len(origins) else {origin: origin for origin in origins}
+    return [replace(entry, group=str(entry.get("category") or names[entry.origin])) for entry in entries]
+
+
 def _holds_labels(path: Path, fields: Fields) -> bool:
+    """Whether its first record is labelled yes or no, and has no answer."""
+    if path.suffix.lower() not in _TABLES or _is_coco(path):
+        return False
     with suppress(MMDecodeError):
-        for record in read_records(path) if path.suffix.lower() in _TABLES and not _is_coco(path) else ():
-            is_answer = fields.get(record, "answer") is not None and fields.get(record, "label") is not None
-            return not is_answer and yesno.truth(fields.get(record, "label")) is not None
+        if first := next(read_records(path), None):
+            return fields.get(first, "answer") is None and yesno.truth(fields.get(first, "label")) is not None
     return False
 
 
@@ -135,7 +140,8 @@ def _has_offsets(entries: Sequence[Entry], labels: Sequence[Entry]) -> bool:
     def blocks(side: Sequence[Entry]) -> set[int]:
         return {int(entry.id) // _OFFSET if entry.id and entry.id.isdecimal() else -1 for entry in side}
 
-    return blocks(labels) == {0} and {0} != blocks(entries) <= {0, 1, 2}
+    used = blocks(entries)
+    return blocks(labels) == {0} and used != {0} and used <= {0, 1, 2}
 
 
 def _without_offset(entry: Entry) -> Entry:

@@ -42,8 +42,7 @@ def render(result: Mapping[str, Any], benchmark: Benchmark, sets: Sequence[Answe
 def recall_svg(result: Mapping[str, Any]) -> str:
     """The plot of CHAIRi against recall as a file of its own. Empty for another benchmark."""
     recall = recall_plot(result)
-    return (
-        _NOT_XML.sub("\N{REPLACEMENT CHARACTER}", template(_PACKAGE, "recall.svg.jinja").render(recall=recall))
-        if recall
-        else ""
-    )
+    if not recall:
+        return ""
+    svg = template(_PACKAGE, "recall.svg.jinja").render(recall=recall)
+    return _NOT_XML.sub("\N{REPLACEMENT CHARACTER}", svg)

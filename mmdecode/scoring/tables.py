@@ -31,6 +31,10 @@ class Cell(NamedTuple):
     spread: str = ""  # its standard deviation over seeds
     marked: bool = False  # a change whose interval excludes zero
 
+    def aligned(self) -> str:
+        """A space stands in for a missing star, so that the figures line up."""
+        return self.text() if self.marked else f"{self.text()} "
+
     def text(self, plus_minus: str = "+-", star: str = "*") -> str:
         spread = f" {plus_minus} {self.spread}" if self.spread else ""
         ends = f" [{', '.join(self.ends)}]" if self.ends else ""
@@ -69,16 +73,12 @@ def grid(rows: Sequence[Sequence[str]], names: int = 1) -> str:
 
 
 def _lines(table: Table) -> str:
-    """A space stands in for a missing star, so that the figures line up."""
-    rows = [
-        [cell if isinstance(cell, str) else cell.text() + " " * (not cell.marked) for cell in row] for row in table.rows
-    ]
+    rows = [[cell if isinstance(cell, str) else cell.aligned() for cell in row] for row in table.rows]
     return grid([[f"{title} " for title in table.titles], *rows], table.names)
 
 
 def _estimate(column: Column, scores: Mapping[str, Any], intervals: Mapping[str, Any]) -> Cell:
-    """Only a score that can be better or worse shows its interval."""
-    ends = intervals.get(column.key, {}) if column.better and column.unit != "count" else {}
+    ends = intervals.get(column.key, {}) if column.shows_interval else {}
     return Cell(column.show(scores.get(column.key)), tuple(map(column.show, ends.values())))
 
 
@@ -106,22 +106,21 @@ def parts(scores: Mapping[str, Any]) -> list[Part]:
 
 def intervals_table(scores: Mapping[str, Any]) -> Table:
     kind, rows = lookup(scores["benchmark"]), parts(scores)
-    columns = present((*kind.columns, *kind.totals), [row.scores for row in rows])
+    columns = present(kind.all_columns(), [row.scores for row in rows])
     body: list[list[str | Cell]] = [
         [name, Cell(f"{own['n']:,}"), *(_estimate(column, own, intervals) for column in columns)]
         for name, own, intervals in rows
     ]
-    legend = f"Rates are in percent. {_resampling(scores)}".rstrip()
+    legend = f"Rates are in percent. {_resampling(scores.get('bootstrap'))}".rstrip()
     return Table([kind.title, "n", *(column.title for column in columns)], body, legend)
 
 
-def _resampling(scores: Mapping[str, Any]) -> str:
-    if not (method := scores.get("bootstrap")):
+def _resampling(method: Mapping[str, Any] | None) -> str:
+    if not method:
         return ""
     source = f"{method['resamples']:,} resamples of {method['units']:,} {method['unit']}"
-    return f"Intervals are {method['confidence']:.0%}, from {source}." + f" {TOO_NARROW}" * (
-        method["units"] < FEW_PHOTOS
-    )
+    sentence = f"Intervals are {method['confidence']:.0%}, from {source}."
+    return f"{sentence} {TOO_NARROW}" if method["units"] < FEW_PHOTOS else sentence
 
 
 def score_table(scores: Mapping[str, Any]) -> str:
@@ -132,10 +131,14 @@ def score_table(scores: Mapping[str, Any]) -> str:
     pooled = ", pooled" if scores.get("pooled") else ""
     lines += [f"{column.title}{pooled}: {column.show(scores[column.key])}" for column in present(kind.totals, [scores])]
     if "bootstrap" in scores:
-        judged = [column for column in (*kind.columns, *kind.totals) if column.better and column.unit != "count"]
+        judged = [column for column in kind.all_columns() if column.shows_interval]
         columns = present(judged, [row.intervals for row in rows])
         ranges = [[name, *(_range(column, own.get(column.key)) for column in columns)] for name, _, own in rows]
-        lines += ["", grid([["Interval", *(column.title for column in columns)], *ranges]), _resampling(scores)]
+        lines += [
+            "",
+            grid([["Interval", *(column.title for column in columns)], *ranges]),
+            _resampling(scores["bootstrap"]),
+        ]
     return "\n".join(lines)
 
 
@@ -168,8 +171,9 @@ def pairings(comparison: Mapping[str, Any], with_reference: bool) -> list[tuple[
     found = []
     for own in comparison["sets"]:
         controls = own.get("controls", [*own["differences"]][1:]) if own["role"] == "method" else []
-        wanted = with_reference and own["role"] != "control" and own["name"] != reference(comparison)
-        found += [(own, other) for other in dict.fromkeys([*[reference(comparison)] * wanted, *controls])]
+        meets_reference = with_reference and own["role"] != "control" and own["name"] != reference(comparison)
+        others = [reference(comparison), *controls] if meets_reference else controls
+        found += [(own, other) for other in dict.fromkeys(others)]
     return found
 
 
@@ -207,7 +211,7 @@ def _differences(comparison: Mapping[str, Any], with_reference: bool) -> Table:
 def comparison_tables(comparison: Mapping[str, Any]) -> list[Table]:
     """The scores with their intervals, and the paired differences."""
     kind, sets, method = lookup(comparison["benchmark"]), comparison["sets"], comparison["bootstrap"]
-    columns = present((*kind.columns, *kind.totals), [own["scores"] for own in sets])
+    columns = present(kind.all_columns(), [own["scores"] for own in sets])
     costs = present(COSTS[:2], [own["cost"] for own in sets])
     rows: list[list[str | Cell]] = []
     for own in sets:
@@ -217,7 +221,7 @@ def comparison_tables(comparison: Mapping[str, Any]) -> list[Table]:
         rows.append([_name(own), *cells, *(Cell(column.show(own["cost"].get(column.key))) for column in costs)])
     legend = [
         f"{kind.title} on {comparison['n']:,} records. Rates are in percent.",
-        _resampling({"bootstrap": {**method, "units": len(comparison["photos"]), "unit": "photos"}}),
+        _resampling({**method, "units": len(comparison["photos"]), "unit": "photos"}),
         seeds_legend(comparison),
         "Controls are in parentheses." * any(own["role"] == "control" for own in sets),
     ]
@@ -235,8 +239,7 @@ def comparison_table(comparison: Mapping[str, Any]) -> str:
     for own in sets:
         change = ""
         if delta := own["differences"].get(against, {}).get(main.key):
-            cell = _change(main, delta)
-            change = cell.text() + " " * (not cell.marked)
+            change = _change(main, delta).aligned()
         first, *figures = (
             Cell(column.show(own["scores"].get(column.key)), spread=_spread(column, own)).text()
             for column in (main, *columns)
