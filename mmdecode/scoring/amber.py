@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.records import Fields, read_records
 from mmdecode.scoring.benchmark import Benchmark, Column, Tally, Totals, classification, confusion, ratio, yes_or_no
-from mmdecode.scoring.chair import style, style_metrics
+from mmdecode.scoring.captions import style, style_metrics
 from mmdecode.scoring.coco import object_names
 from mmdecode.scoring.entries import Entry, as_question, paths, read_text
 from mmdecode.scoring.words import Mention, Token, singular, tokens

@@ -1,6 +1,5 @@
 """CHAIR: objects that a caption names and its photo lacks. Rohrbach et al., EMNLP 2018, arXiv 1809.02156."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,12 +10,11 @@ import numpy as np
 
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.scoring.benchmark import Benchmark, Column, Tally, Totals, ratio
+from mmdecode.scoring.captions import GRAM, by_photo, grams_of, style, style_metrics, with_photos
 from mmdecode.scoring.coco import Annotations, listed_objects, object_names
-from mmdecode.scoring.entries import Entry, paths, photo_key
+from mmdecode.scoring.entries import Entry, paths
 from mmdecode.scoring.synonyms import Synonyms
 from mmdecode.scoring.words import Mention, Token
-
-_GRAM = 4
 
 
 class Chair(Benchmark):
@@ -140,49 +138,13 @@ class Growth:
         """The tally of the caption's first words, for each of `lengths`."""
         steps = np.searchsorted(self._steps, lengths, "right") - 1
         words = np.minimum(lengths, len(self.words))
-        grams = np.maximum(words - _GRAM + 1, 0)
+        grams = np.maximum(words - GRAM + 1, 0)
         first_uses: dict[tuple[str, ...], int] = {}
-        for place, gram in enumerate(_grams(self.words)):
+        for place, gram in enumerate(grams_of(self.words)):
             first_uses.setdefault(gram, place)
         distinct = np.searchsorted(list(first_uses.values()), grams)
         objects = {key: counts[steps] for key, counts in self._counts.items()}
         return {**objects, "captions": np.ones_like(words), "words": words, "grams": grams, "repeats": grams - distinct}
-
-
-def _grams(words: Sequence[Token]) -> list[tuple[str, ...]]:
-    return [tuple(token.word for token in words[start : start + _GRAM]) for start in range(len(words) - _GRAM + 1)]
-
-
-def style(entry: Entry, words: Sequence[Token]) -> Tally:
-    """Counts that show whether a caption scores well by saying little, or by saying it again."""
-    grams = _grams(words)
-    counts: Tally = {"captions": 1, "words": len(words), "grams": len(grams), "repeats": len(grams) - len(set(grams))}
-    return counts if entry.cut_off is None else {**counts, "cut_off": int(entry.cut_off)}
-
-
-def style_metrics(totals: Totals) -> dict[str, Any]:
-    metrics = {
-        "length": ratio(totals["words"], totals["captions"]),
-        "repetition": ratio(totals["repeats"], totals["grams"]),
-    }
-    return {**metrics, "cut_off": ratio(totals["cut_off"], totals["captions"])} if "cut_off" in totals else metrics
-
-
-def with_photos(entries: Sequence[Entry]) -> list[Entry]:
-    """A caption's photo is its image. A question's id is no substitute: it is often a line number."""
-    for entry in entries:
-        require(entry.photo, f"{entry} names no image. Name the field with --image-field.")
-    return [replace(entry, photo=photo_key(entry.get("image_id")) or entry.photo) for entry in entries]
-
-
-def by_photo(captions: Sequence[Entry], questions: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
-    """Each with its photo as its id. Projects word their prompts differently, so those only tell a photo's apart."""
-    asked = Counter(entry.photo for entry in questions)
-
-    def keyed(entry: Entry) -> Entry:
-        return replace(entry, id=entry.photo, question=entry.question if asked[entry.photo] > 1 else "")
-
-    return list(map(keyed, with_photos(captions))), list(map(keyed, questions))
 
 
 def _own_objects(entry: Entry) -> list[str]:

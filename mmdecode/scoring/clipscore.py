@@ -13,7 +13,7 @@ from tqdm import tqdm
 from mmdecode.errors import ImageError, require
 from mmdecode.records.photos import content_of, find_image, unwrapped
 from mmdecode.scoring.benchmark import Benchmark, Column, Settings, Tally, Totals, ratio
-from mmdecode.scoring.chair import by_photo, style, style_metrics, with_photos
+from mmdecode.scoring.captions import by_photo, style, style_metrics, with_photos
 from mmdecode.scoring.coco import Annotations
 from mmdecode.scoring.entries import Entry, paths
 from mmdecode.scoring.words import tokens
