@@ -30,7 +30,7 @@ from mmdecode.utils.files import refusing_long_names
 if TYPE_CHECKING:
     from mmdecode.api.specs import Methods
     from mmdecode.jobs.compare_seeds import Seeds
-    from mmdecode.jobs.compare_sets import Sets
+    from mmdecode.jobs.set_specs import Sets
 
 VERSION = 1
 GALLERY = 60
@@ -98,6 +98,7 @@ def compare(
     fields = replace(fields, label=None) if labels else fields
     imported = compare_files.read_imported(answers, replace(fields, answer=answer_field), partial, scorer.notes)
     job = _Job(benchmark.lower(), scorer, given, fields, imported, output, reference, partial, by_order)
+    gathered: _Gathered | None
     if imported and not sets:
         _refuse_model_settings(given, seeds=seeds, methods=methods)
         gathered = job.from_files(inputs)
@@ -105,11 +106,8 @@ def compare(
         require(inputs is not None, "Give the photos or questions that the model is to answer.")
         assert inputs is not None
         with closing(Plan(inputs, given)) as plan:
-            found = job.from_model(plan, inputs, sets, methods, seeds, controls, saved_only, settings)
-        if found is None:
-            return {}
-        gathered = found
-    return job.conclude(gathered, controls, gallery)
+            gathered = job.from_model(plan, inputs, sets, methods, seeds, controls, saved_only, settings)
+    return {} if gathered is None else job.conclude(gathered, controls, gallery)
 
 
 @dataclass

@@ -2,15 +2,14 @@
 
 import json
 import time
-from collections.abc import Hashable, Iterator, Sized
-from contextlib import suppress
+from collections.abc import Hashable, Sized
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from mmdecode.core.encoder_cache import EncoderCache
-from mmdecode.jobs.output import writing
+from mmdecode.jobs.output import whole_lines, writing
 
 _VERSION = 1
 
@@ -68,14 +67,6 @@ class Clock(EncoderCache):
         turns = [turn for turn in whole_lines(self.path) if turn.get("version") == _VERSION]
         records = sum(turn["records"] for turn in turns)
         return sum(turn["seconds"] + turn["borrowed"] for turn in turns) / records if records else None
-
-
-def whole_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The JSON lines of a file that may be missing, or still being written."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        for line in file:
-            with suppress(ValueError, TypeError):
-                yield dict(json.loads(line))
 
 
 def _now() -> float:

@@ -11,11 +11,12 @@ from typing import Any
 from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.method import Drafter
 from mmdecode.errors import MMDecodeError, require
-from mmdecode.jobs.compare_clock import Clock, whole_lines
+from mmdecode.jobs.compare_clock import Clock
 from mmdecode.jobs.compare_seeds import MOST_RUNS, Repeat, repeats
-from mmdecode.jobs.compare_sets import Contender
+from mmdecode.jobs.compare_sets import Contender, with_own_table
 from mmdecode.jobs.keys import Recorded
 from mmdecode.jobs.manifest import Manifest, describe
+from mmdecode.jobs.output import whole_lines
 from mmdecode.jobs.plan import Plan
 from mmdecode.jobs.running import Variant, run_sets
 from mmdecode.jobs.settings import PathLike
@@ -65,7 +66,7 @@ class Runs:
                 Manifest(file).check_resumable(own.keys)
             options = {**dict.fromkeys(given.options), **own.options}
             clock = Clock(self._shared, file)
-            methods = own.methods if repeat.seed == given.seed else repeat.methods
+            methods = own.methods if repeat.seed == given.seed else with_own_table(own.methods)
             variants[file] = Variant(methods, options, clock, clock.end_turn, repeat.seed)
         if run_sets(inputs, variants, **settings)[0].spare:
             return False

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from mmdecode.api.specs import builtin
-from mmdecode.core.method import Method
 from mmdecode.errors import require
 from mmdecode.jobs.compare_sets import OPTIONS, Contender
-from mmdecode.speculative import NGram
 
 Seeds = int | Iterable[int] | None
 
@@ -35,11 +33,6 @@ class Repeat:
     contender: Contender
     seed: int | None
     file: Path
-
-    @property
-    def methods(self) -> list[Method]:
-        """With an n-gram table of its own, which would otherwise hold another seed's answers to the same question."""
-        return [replace(method) if isinstance(method, NGram) else method for method in self.contender.methods]
 
 
 def listed(seeds: Seeds, first: int | None) -> list[int]:

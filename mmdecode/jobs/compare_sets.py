@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, count, product
+from itertools import chain, count
 from typing import Any, NamedTuple
 
-from mmdecode.api import specs, sweeps
-from mmdecode.api.splitting import split_settings, unquote
+from mmdecode.api import specs
+from mmdecode.api.inputs import CUT_OFFS
 from mmdecode.core.base import MethodBase, own_hook
 from mmdecode.core.controls import Ablation, Control, CutOff, Sharpening
 from mmdecode.core.method import Guide, Method
-from mmdecode.core.notation import NO_KEY, is_plain, outline
-from mmdecode.errors import MMDecodeError, require, unknown
+from mmdecode.core.notation import NO_KEY, outline
+from mmdecode.errors import require
 from mmdecode.jobs.keys import stored_key
+from mmdecode.jobs.set_specs import Sets, parse_sets
 from mmdecode.jobs.tasks import fingerprint
 from mmdecode.speculative import NGram
 from mmdecode.utils.video.sampling import overlaid
 
-Part = str | Method | Mapping[str, Any]
-Set = Part | Sequence[Part]
-Sets = Set | Iterable[Set] | Mapping[str, Set]
-
 BASELINE = "baseline"
-MOST_SETS = 64  # in a comparison that has a sweep
 OPTIONS: dict[str, type] = {
     **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty", "length_penalty", "fps"), float),
     **dict.fromkeys(
@@ -35,11 +30,8 @@ OPTIONS: dict[str, type] = {
     **dict.fromkeys(("system", "runtime"), str),
     "whole_sentences": bool,
 }
-_TRUTH = {"true": True, "false": False}
-_SAMPLING = ("top_k", "top_p", "min_p")
 _NEUTRAL = (("num_beams", 1), ("whole_sentences", False))
-_SEARCH = ("temperature", "num_beams", *_SAMPLING)
-_OPTION = re.compile(r"\s*[\w-]+\s*=")
+_SEARCH = ("temperature", "num_beams", *CUT_OFFS)
 
 
 @dataclass
@@ -130,6 +122,11 @@ def greedy(chosen: Sequence[Contender]) -> Contender | None:
     return next((own for own in alike if not own.samples and "num_beams" not in own.options), None)
 
 
+def with_own_table(methods: Sequence[Method]) -> list[Method]:
+    """A shared n-gram table would let a set profit from another's answers to the same question, or another seed's."""
+    return [replace(method) if isinstance(method, NGram) else method for method in methods]
+
+
 class _Lineup:
     def __init__(self, common: Sequence[Method], options: Mapping[str, Any]) -> None:
         self.common, self.options = common, options
@@ -157,9 +154,8 @@ class _Lineup:
     def _make(self, name: str, own: Sequence[Method], changes: Mapping[str, Any], role: str) -> Contender:
         merged = overlaid(self.options, changes)
         if changes.get("temperature") == 0:
-            merged = {key: value for key, value in merged.items() if key not in _SAMPLING or key in changes}
-        # Each set gets an n-gram table of its own, or it would profit from the others' answers to the same question.
-        methods = [replace(method) if isinstance(method, NGram) else method for method in (*self.common, *own)]
+            merged = {key: value for key, value in merged.items() if key not in CUT_OFFS or key in changes}
+        methods = with_own_table([*self.common, *own])
         return Contender(name, methods, [*self._common_keys, *map(stored_key, own)], merged, role)
 
     def _append(self, new: Contender) -> Contender:
@@ -213,76 +209,3 @@ def _sampled(asked: Sequence[Control], sampling: dict[str, Any], suffix: str) ->
         yield _Wanted(f"cut-off only, beta={beta:g}, {ending}", {**sampling, "min_p": beta ** (1 / temperature)})
     for sharper in (temperature / control.factor for control in asked if isinstance(control, Sharpening)):
         yield _Wanted(f"sampling, T={sharper:g}{suffix}", {**sampling, "temperature": sharper})
-
-
-def _swept(sets: Sets) -> Iterator[tuple[str | None, list[Any]]]:
-    """Each set's name, if it was given one, and its parts. A sweep gives a set for each of its combinations."""
-    listed: Any = [sets] if isinstance(sets, str | Method) else sets or ()
-    pairs = listed.items() if isinstance(listed, Mapping) else ((None, parts) for parts in listed)
-    named = [(name, list(parts) if isinstance(parts, list | tuple) else [parts]) for name, parts in pairs]
-    total = sum(math.prod(sweeps.size(part) for part in parts if isinstance(part, str)) for _, parts in named)
-    require(
-        total <= max(MOST_SETS, len(named)),
-        f"The sweeps make {total:,} sets, and the limit is {MOST_SETS}. Give fewer values, or several comparisons.",
-    )
-    for name, parts in named:
-        alternatives = [sweeps.expand(part) if isinstance(part, str) else [(part, ())] for part in parts]
-        for combination in product(*alternatives):
-            choices = [choice for _, own in combination for choice in own]
-            yield f"{name} ({', '.join(choices)})" if name and choices else name, [part for part, _ in combination]
-
-
-def parse_sets(sets: Sets, known: Mapping[str, type]) -> Iterator[tuple[str, list[Method], dict[str, Any]]]:
-    """Each set's name, methods and options. `known` has the type of each option that a set may have."""
-    for given, parts in _swept(sets):
-        names, methods, options = [], [], {}
-        for part in parts:
-            for piece in specs.split(part) if isinstance(part, str) else [part]:
-                if isinstance(piece, Mapping) or (isinstance(piece, str) and _OPTION.match(piece)):
-                    own = dict(_options(piece, known))
-                    options.update(own)
-                    names += [
-                        f"{key}={value:g}" if type(value) is float else f"{key}={value}" for key, value in own.items()
-                    ]
-                elif piece not in (None, "", *specs.NO_METHOD):
-                    _refuse_answer_file(piece)
-                    (method,) = [specs.parse(piece)] if isinstance(piece, str) else specs.resolve([piece])
-                    methods.append(method)
-                    names.append(piece.strip() if isinstance(piece, str) else _short(method))
-        yield str(given or "+".join(names)), methods, options
-
-
-def _refuse_answer_file(piece: object) -> None:
-    is_file = isinstance(piece, str) and re.fullmatch(r"[^=]*\.(?:jsonl?|[ct]sv|parquet|txt)", piece.strip())
-    require(not is_file, f"{piece} is not a method. Give a file of answers with --answers.")
-
-
-def _options(piece: str | Mapping[str, Any], known: Mapping[str, type]) -> Iterator[tuple[str, Any]]:
-    pairs: Iterable[tuple[str, Any]]
-    if isinstance(piece, str):
-        parts = (part.partition("=") for part in split_settings(piece))
-        pairs = ((name, unquote(text.strip())) for name, _, text in parts)
-    else:
-        pairs = ((name, str(value).strip()) for name, value in piece.items())
-    for name, value in pairs:
-        key = name.strip().replace("-", "_")
-        require(key not in ("seed", "seeds"), "A seed is no option of a set. Repeat the sets with --seeds.")
-        if key not in known:
-            raise unknown("option of a set", key, known)
-        try:
-            yield key, _TRUTH[value.lower()] if known[key] is bool else known[key](value)
-        except (ValueError, KeyError):
-            raise MMDecodeError(f"{key} must be of type {known[key].__name__}, not {value!r}.") from None
-
-
-def _short(method: Method) -> str:
-    """A method's spec, without the settings that are at their defaults."""
-    values = {item: getattr(method, item.name) for item in specs.settings(type(method))}
-    return specs.spec_with(
-        method, [item.name for item, value in values.items() if not _is_default(value, item.default)]
-    )
-
-
-def _is_default(value: object, default: object) -> bool:
-    """Arrays compare element by element, so only plain values are compared."""
-    return value is default or (is_plain(value) and is_plain(default) and value == default)

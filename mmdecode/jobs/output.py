@@ -40,6 +40,14 @@ def encode(line: Mapping[str, Any]) -> bytes:
     return text.encode(errors="backslashreplace") + b"\n"
 
 
+def whole_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The JSON lines of a file that may be missing, or still being written."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, TypeError):
+                yield dict(json.loads(line))
+
+
 def parts_folder(output: Path) -> Path:
     """Holds the other processes' lines, and files that are not yet whole."""
     return output.with_name(f".{output.name}.parts")

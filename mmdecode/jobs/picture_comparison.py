@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from mmdecode.adapters.generators.base import Condition, Generator
     from mmdecode.api.drawing import Drawing, Picture
     from mmdecode.api.painter import Painter
-    from mmdecode.jobs.compare_sets import Sets
+    from mmdecode.jobs.set_specs import Sets
 
 MAX_PICTURES = 5_000  # over all sets; they are held in memory
 GALLERY = 60
@@ -92,7 +92,7 @@ def compare_pictures(
     `"fast=true"`, several of those joined by `+`, or a sweep. Other keywords are `device`, `dtype`, `vae` and the
     options of `Painter`, for all sets. It returns each set's passes, time and likelihood under the plain model.
     """
-    from mmdecode.jobs.compare_sets import parse_sets
+    from mmdecode.jobs.set_specs import parse_sets
 
     require(isinstance(count, int) and count > 0, "count must be a whole number, 1 or more.")
     require(isinstance(gallery, int) and gallery >= 0, "gallery must be a whole number, 0 or more.")
