@@ -16,7 +16,7 @@ from mmdecode.errors import MMDecodeError, require, warn
 from mmdecode.jobs.locking import locked
 from mmdecode.jobs.picture_files import Wanted, is_folder, numbered_names, vacant, wanted_pictures
 from mmdecode.jobs.picture_index import PictureIndex
-from mmdecode.jobs.picture_orders import MAX_PICTURES, Order, Prompts, read_orders
+from mmdecode.jobs.picture_orders import MAX_PICTURES, Order, Prompts, picture_seeds, read_orders
 from mmdecode.jobs.settings import PathLike
 from mmdecode.utils.files import naming_errors, refusing_long_names
 
@@ -165,7 +165,6 @@ class _Batch:
         self.index = PictureIndex(self.output)
 
     def draw(self, progress: bool) -> Iterator[tuple[Path, Picture]]:
-        from mmdecode.core.noise import row_seeds
         from mmdecode.utils.pictures import save_png
 
         left = [place for place in range(len(self.wanted)) if place not in self.records]
@@ -174,13 +173,8 @@ class _Batch:
         painter = self._painter()
         for order in self.orders:
             _check(painter, order, self.options)
-        common = row_seeds(self.seed, len(self.wanted))
-        own_seeds = {order.seed: row_seeds(order.seed, self.count) for order in self.orders if order.seed is not None}
-        todo = [self.wanted[place] for place in left]
-        seeds = [
-            common[place] if own.order.seed is None else own_seeds[own.order.seed][own.copy]
-            for place, own in zip(left, todo, strict=True)
-        ]
+        all_seeds = picture_seeds(self.orders, self.count, self.seed)
+        todo, seeds = [self.wanted[place] for place in left], [all_seeds[place] for place in left]
         prompts, changes = [own.order.prompt for own in todo], [own.order.options for own in todo]
         is_first = True
         for at, picture in painter.draw_each(prompts, seed=seeds, each=changes, progress=progress, **self.options):
@@ -212,8 +206,9 @@ class _Batch:
 
     def finish(self) -> Drawn:
         self._save_index()
-        has_sheet = self.index is None and len(self.files) > 1
-        output = self._save_sheet() if has_sheet else self.files[0] if self.index is None else self.output
+        if self.in_folder:
+            return Drawn(self.output, self.files, self.resumed)
+        output = self._save_sheet() if len(self.files) > 1 else self.files[0]
         return Drawn(output, self.files, self.resumed)
 
     def _save_sheet(self) -> Path:

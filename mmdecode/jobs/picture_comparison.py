@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from tqdm.auto import tqdm
 from mmdecode.defaults import DEFAULT_PAINTER
 from mmdecode.errors import require, warn
 from mmdecode.jobs.compare_output import check_replaceable
-from mmdecode.jobs.picture_orders import Order, Prompts, read_orders
+from mmdecode.jobs.picture_orders import Order, Prompts, picture_seeds, read_orders
 from mmdecode.jobs.settings import PathLike
 from mmdecode.scoring import picture_sheet
 from mmdecode.scoring.picture_sheet import Measured
@@ -150,12 +151,9 @@ def _generator(model: PathLike | Painter, loading: Mapping[str, Any]) -> Generat
 
 def _subjects(generator: Generator, orders: Sequence[Order], count: int, seed: int) -> Iterator[_Subject]:
     """With the seeds that `draw_batch` gives them."""
-    from mmdecode.core.noise import row_seeds
-
-    common = row_seeds(seed, len(orders) * count)
-    for number, order in enumerate(orders):
-        seeds = common[number * count : (number + 1) * count] if order.seed is None else row_seeds(order.seed, count)
-        yield from (_Subject(order, generator.condition(order.prompt), own) for own in seeds)
+    seeds = iter(picture_seeds(orders, count, seed))
+    for order in orders:
+        yield from (_Subject(order, generator.condition(order.prompt), own) for own in islice(seeds, count))
 
 
 def _draw(lineup: Sequence[_Set], subjects: Sequence[_Subject], progress: bool) -> None:

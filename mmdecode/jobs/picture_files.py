@@ -52,10 +52,17 @@ def wanted_pictures(
             other = owners.setdefault(str(file).casefold(), order)
             require(other is order, f"{other.where} and {order.where} would both be saved as {file}. Rename one.")
             require(total == 1 or file != output, f"{order.where} has the name of the sheet, {output}. Rename one.")
-            seeding = (order.seed, copy) if order.seed is not None else None if seed is None else (seed, len(wanted), 0)
+            seeding = _seeding(order, copy, seed, len(wanted))
             key = fingerprint(order.prompt, seeding, sorted({**described, **order.options}.items()))
             wanted.append(Wanted(order, copy, file, key))
     return wanted
+
+
+def _seeding(order: Order, copy: int, seed: int | None, place: int) -> tuple[int, ...] | None:
+    """What a picture's seed is made from. The two kinds differ in length, so that their keys never meet."""
+    if order.seed is not None:
+        return order.seed, copy
+    return None if seed is None else (seed, place, 0)
 
 
 def numbered_names(first: Path) -> Iterator[Path]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import PurePosixPath
@@ -29,6 +29,7 @@ _COLUMNS = {  # what a record may set, and the usual names for it
     "size": ("size",),
 }
 _LONGEST_NAME = 200  # bytes, of each part of a name
+_STARTS_AS_A_SIZE = re.compile(r"[\s\[(]*\d")
 _NOT_IN_A_NAME = re.compile(r'[\0-\x1f\x7f<>:"|?*\ud800-\udfff]')
 
 
@@ -65,6 +66,17 @@ def read_orders(
     return orders
 
 
+def picture_seeds(orders: Sequence[Order], count: int, seed: int | None) -> list[int]:
+    """`count` for each order in turn: from its own seed, or else from `seed` and the picture's place among all."""
+    from mmdecode.core.noise import row_seeds
+
+    seeds = row_seeds(seed, len(orders) * count)
+    for number, order in enumerate(orders):
+        if order.seed is not None:
+            seeds[number * count : (number + 1) * count] = row_seeds(order.seed, count)
+    return seeds
+
+
 def _records(given: Iterable[Any]) -> Iterator[Record]:
     for number, item in enumerate(items_of(given), 1):
         yield Record(dict(item) if isinstance(item, Mapping) else {"prompt": item}, "prompts", number)
@@ -83,27 +95,42 @@ def _order(record: Record, prompt_field: str | None, template: str | None, colum
     require(is_unconditional or source is None or not is_blank(prompt), f"{record.where}: the prompt is empty.")
     require(isinstance(prompt, str | int | None), f"{record.where}: a prompt is a text or a class, not {prompt!r:.40}.")
 
-    found = {key: name for key, names in _COLUMNS.items() if (name := _named(record, names)) not in (None, source)}
+    if prompt is not None and template is not None:
+        prompt = fill(template, str(prompt), values)
+
     placed = columns.fields(record, source)
-    if found.get("size") in placed or not re.match(r"[\s\[(]*\d", str(record.fields.get(found.get("size") or ""))):
-        found.pop("size", None)  # it may be that of a thing in the picture
-    given = {key: record.fields[str(name)] for key, name in found.items() if not is_blank(record.fields[str(name)])}
-    name, seed = given.pop("name", None), given.pop("seed", None)
-    if "guidance" in given:
-        given["guidance"] = _number(given["guidance"], record, "guidance")
-    sides = [own for side in ("width", "height") if (own := _named(record, (side,))) and own not in placed]
-    if len(sides) == 2 and "size" not in given and not any(is_blank(record.fields[name]) for name in sides):
-        given["size"] = "x".join(str(record.fields[name]) for name in sides)
-        placed += sides
-    used = (source, *found.values(), *placed)
+    options, read = _wishes(record, source, placed)
+    name, seed = options.pop("name", None), options.pop("seed", None)
+    others = {key: value for key, value in record.fields.items() if key not in (source, *placed, *read)}
     return Order(
-        prompt if prompt is None or template is None else fill(template, str(prompt), values),
+        prompt,
         record.where,
         None if name is None else _stem(str(name), record),
         None if seed is None else _seed(seed, record),
-        given,
-        without_images({name: value for name, value in record.fields.items() if name not in used}),
+        options,
+        without_images(others),
     )
+
+
+def _wishes(record: Record, source: str | None, placed: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """What a record sets, under the keys of `_COLUMNS`; and the fields that were read for it.
+
+    `source` is the prompt's field, and `placed` are those that the template shows.
+    """
+    fields = record.fields
+    found = {key: name for key, names in _COLUMNS.items() if (name := _named(record, names)) and name != source}
+    # A size that is in the prompt, or is a word, is that of a thing in the picture.
+    if "size" in found and (found["size"] in placed or not _STARTS_AS_A_SIZE.match(str(fields[found["size"]]))):
+        del found["size"]
+    wishes = {key: fields[name] for key, name in found.items() if not is_blank(fields[name])}
+    read = list(found.values())
+    if "guidance" in wishes:
+        wishes["guidance"] = _number(wishes["guidance"], record, "guidance")
+    sides = [name for side in ("width", "height") if (name := _named(record, (side,))) and name not in placed]
+    if len(sides) == 2 and "size" not in wishes and not any(is_blank(fields[name]) for name in sides):
+        wishes["size"] = "x".join(str(fields[name]) for name in sides)
+        read += sides
+    return wishes, read
 
 
 def _named(record: Record, names: tuple[str, ...]) -> str | None:
