@@ -16,6 +16,7 @@ from lmms_eval.api.model import lmms
 from tqdm import tqdm
 
 from mmdecode.api import specs
+from mmdecode.api.inputs import CUT_OFFS
 from mmdecode.api.splitting import unquote
 from mmdecode.defaults import DEFAULT_MODEL
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
@@ -90,7 +91,7 @@ class MMDecode(lmms):
         if options.pop("do_sample", None) is False:
             options["temperature"] = 0.0
         options = {**self.settings.options, **options, **self._chosen}
-        unused = () if options.get("temperature") else {"top_k", "top_p", "min_p"} - self._chosen.keys()
+        unused = () if options.get("temperature") else CUT_OFFS.keys() - self._chosen.keys()
         return {name: value for name, value in options.items() if name not in unused}
 
     def _tasks(self, requests: Sequence[Any], groups: list[list[int]]) -> Iterator[Task]:

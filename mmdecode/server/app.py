@@ -73,7 +73,7 @@ def build_app(service: Service) -> FastAPI:
 
     @app.get("/")
     async def home() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _policy(page)})
+        return HTMLResponse(page, headers={"Content-Security-Policy": _content_security_policy(page)})
 
     return app
 
@@ -82,7 +82,7 @@ def _page() -> str:
     return files(__package__).joinpath("page.html").read_text(encoding="utf-8")
 
 
-def _policy(page: str) -> str:
+def _content_security_policy(page: str) -> str:
     """The browser may run the page's own script and nothing else, whatever a model writes."""
 
     def digest(tag: str) -> str:

@@ -14,7 +14,7 @@ from PIL import Image
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.drafting import check_draft, default_drafter, takes_drafter
-from mmdecode.api.inputs import InputProcessor, chat_prompt
+from mmdecode.api.inputs import CUT_OFFS, InputProcessor, chat_prompt
 from mmdecode.api.vlm import VLM
 from mmdecode.core.guard import Guard
 from mmdecode.core.method import Method
@@ -36,9 +36,8 @@ from mmdecode.utils.video.sampling import overlaid
 
 _LOW_DETAIL = 512  # pixels a side
 _CONTEXTS_PER_MB = 64  # of `cache_mb`, for the draft table, which then takes a further 3%
-_CUT_OFFS = ("top_k", "top_p", "min_p")
 _AS_IN_ASK = {
-    *_CUT_OFFS,
+    *CUT_OFFS,
     "temperature",
     "repetition_penalty",
     "frequency_penalty",
@@ -139,7 +138,7 @@ class ChatBackend(Backend):
         options = overlaid({"temperature": 1.0, **defaults}, body.model_dump(include=_AS_IN_ASK, exclude_none=True))
         options.pop("seed", None)
         if not options["temperature"]:  # clients send them regardless, and they cannot change a greedy answer
-            options = {name: value for name, value in options.items() if name not in _CUT_OFFS}
+            options = {name: value for name, value in options.items() if name not in CUT_OFFS}
         if any(message.role in ("system", "developer") for message in body.messages):
             options.pop("system", None)
         if (schema := body.response_format.wanted_schema()) is not None:

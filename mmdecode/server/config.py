@@ -14,6 +14,8 @@ from mmdecode.errors import require
 if TYPE_CHECKING:
     from mmdecode.api.specs import Methods
 
+_COUNTS = ("batch_size", "cache_mb", "max_new_tokens", "max_body_mb", "max_images", "max_pixels", "max_frames")
+
 
 @dataclass(frozen=True)
 class ServerConfig:
@@ -24,9 +26,8 @@ class ServerConfig:
 
     methods: Methods = None  # for requests that name none
     presets: Mapping[str, Methods] = field(default_factory=dict)  # also listed as models; they may load files
-    allowed_methods: Sequence[str] | None = (
-        None  # that clients may name; by default all built-in ones that load no file
-    )
+    # That clients may name; by default all built-in ones that load no file.
+    allowed_methods: Sequence[str] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)  # of `ask`, for what a request leaves open
     draft: bool | str = "auto"
     compile: bool = False
@@ -44,15 +45,7 @@ class ServerConfig:
     max_frames: int = 128  # that are shown of all of a request's videos
 
     def __post_init__(self) -> None:
-        for name in (
-            "batch_size",
-            "cache_mb",
-            "max_new_tokens",
-            "max_body_mb",
-            "max_images",
-            "max_pixels",
-            "max_frames",
-        ):
+        for name in _COUNTS:
             value = getattr(self, name)
             require(isinstance(value, int) and value > 0, f"{name} must be a whole number, 1 or more.")
         require(isinstance(self.max_queue, int) and self.max_queue >= 0, "max_queue must be a whole number, 0 or more.")

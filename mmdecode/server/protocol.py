@@ -20,7 +20,7 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _as_image(url: Any) -> Any:
+def _as_url_object(url: Any) -> Any:
     return {"url": url} if isinstance(url, str) else url
 
 
@@ -79,7 +79,7 @@ class ImagePart(Body):
     ignored = TextPart.ignored
 
     type: Literal["image_url"]
-    image_url: Annotated[ImageUrl, BeforeValidator(_as_image)]
+    image_url: Annotated[ImageUrl, BeforeValidator(_as_url_object)]
 
 
 class VideoUrl(Body):
@@ -90,7 +90,7 @@ class VideoPart(Body):
     ignored = TextPart.ignored
 
     type: Literal["video_url"]
-    video_url: Annotated[VideoUrl, BeforeValidator(_as_image)]
+    video_url: Annotated[VideoUrl, BeforeValidator(_as_url_object)]
 
 
 Part = Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]
