@@ -19,13 +19,16 @@ def distorted(row: RequestState, method: str, kind: Hashable, distort: Callable[
 
     def one(number: int, visual: Visual) -> Visual:
         key = row.image_key(method, number)
-        # Two photos can differ only in a margin that the processor crops, and a rotation brings it into view.
-        return row.recall(
-            lambda: ("distorted", kind, key, visual.key, visual.source and hash(visual.source.tobytes())),
-            lambda: distort(visual, key),
-        )
+        return row.recall(lambda: ("distorted", kind, key, *_identity(visual)), lambda: distort(visual, key))
 
     return replace(row.prompt, images=tuple(one(*item) for item in enumerate(row.prompt.images)))
+
+
+def _identity(visual: Visual) -> tuple[Hashable, ...]:
+    """Equal pixels are not enough, since a copy keeps its frame's place in time."""
+    # Two photos can differ only in a margin that the processor crops, and a rotation brings it into view.
+    source = None if visual.source is None else hash(visual.source.tobytes())
+    return visual.key, visual.frame, source
 
 
 def signal_share(step: int) -> float:

@@ -126,7 +126,7 @@ class MVP(Guide):
         prompts = [words.asking(instruction) for instruction in VIEWS]
         params = SamplingParams(self.length, self.temperature, end_tokens=row.request.end_tokens, seed=seed)
         params = replace(params, top_p=_CAPTION_TOP_P) if self.temperature else params
-        key = ("mvp", params, prompts[0].ids, *(visual.key for visual in prompts[0].images))
+        key = ("mvp", params, prompts[0].ids, *((visual.key, visual.frame) for visual in prompts[0].images))
         captions: list[str] | None = None if memory is None else memory.get(key)
         if captions is None:
             outputs = yield [

@@ -427,6 +427,16 @@ def test_bad_settings_are_refused(spec):
         tiny.vlm("smolvlm").ask(scenes(1, 2), methods=spec)
 
 
+def test_a_distorted_video_keeps_its_own_times():
+    vlm, spy = tiny.vlm("qwen2_5_vl"), Spy()
+    engine = mm.Engine(vlm)
+    for fps in (2, 0.2):
+        video = steps("qwen2_5_vl", 0, 1, fps=fps)
+        list(engine.run([vlm.request(video, "What?", methods=["vcd", spy], seed=0, max_new_tokens=1)]))
+    (branch,) = spy.seen["branches"]
+    assert [own.frame for own in branch.images] == [own.frame for own in spy.seen["prompt"].images]
+
+
 def test_a_guide_distorts_both_frames_of_a_pair():
     vlm, video = tiny.vlm("qwen3_vl"), scenes(1, 2)
     (flipped,) = vlm.prompt(video.map(lambda frame: frame.transpose(Image.Transpose.FLIP_LEFT_RIGHT)), "What?").images
