@@ -44,7 +44,6 @@ class MVP(Guide):
     """
 
     rereads = True
-    prepares_first = True  # the other methods prepare each view for themselves
     overrules = True
 
     choices: Sequence[str] | None = None
@@ -87,14 +86,16 @@ class MVP(Guide):
     def prepare(self, row: RequestState) -> WithSideRequests[Prompt]:
         if not row.prompt.images:
             return row.prompt
-        words = Wording(row)
+        # The other methods prepare each view for themselves, so a view must not have been through them already.
+        given = row.request.prompt
+        words = Wording(row, given)
         if self.choices is None and not asks_yes_or_no(words.question):
             raise UnsupportedError(
                 f"MVP votes on yes/no questions, and {words.question!r:.80} does not read as one. "
                 "Use its `choices` to name the possible answers, as in mvp:choices=Yes/No."
             )
-        captions = (yield from self._captions(row, words)) if self.length else [""] * len(VIEWS)
-        views = [words.preceded_by(f"Caption of the image: {text}") if text else row.prompt for text in captions]
+        captions = (yield from self._captions(row)) if self.length else [""] * len(VIEWS)
+        views = [words.preceded_by(f"Caption of the image: {text}") if text else given for text in captions]
         outputs = yield [self._poll(row, view, number) for number, view in enumerate(views)]
         row.state["mvp"] = self.totals([output.tag.votes for output in outputs])
         return row.prompt
@@ -120,9 +121,10 @@ class MVP(Guide):
     def guide(self, scores: Tensor, evidence: Evidence) -> Tensor:
         return dictated(scores, evidence.tokens, evidence.states)
 
-    def _captions(self, row: RequestState, words: Wording) -> WithSideRequests[list[str]]:
+    def _captions(self, row: RequestState) -> WithSideRequests[list[str]]:
         """They do not depend on the question, so requests with the same image key share them."""
         memory, seed = row.engine.memory, row.image_key("mvp")
+        words = Wording(row)
         prompts = [words.asking(instruction) for instruction in VIEWS]
         params = SamplingParams(self.length, self.temperature, end_tokens=row.request.end_tokens, seed=seed)
         params = replace(params, top_p=_CAPTION_TOP_P) if self.temperature else params

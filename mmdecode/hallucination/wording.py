@@ -30,8 +30,9 @@ def closing(adapter: Adapter) -> str:
 class Wording:
     """A row's prompt, seen as a lead-in, one or more images, and the words that follow the last."""
 
-    def __init__(self, row: RequestState) -> None:
-        self.adapter, self.prompt = VisionAdapter.of(row.engine.adapter), row.prompt
+    def __init__(self, row: RequestState, prompt: Prompt | None = None) -> None:
+        self.adapter = VisionAdapter.of(row.engine.adapter)
+        self.prompt = row.prompt if prompt is None else prompt
         self.spans = self.adapter.spans(self.prompt)
         self.end = self._after_images(self.prompt)
 

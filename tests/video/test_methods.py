@@ -427,6 +427,21 @@ def test_bad_settings_are_refused(spec):
         tiny.vlm("smolvlm").ask(scenes(1, 2), methods=spec)
 
 
+@pytest.mark.parametrize("methods", ["framestride+{mvp}", "{mvp}+framestride"])
+def test_mvp_describes_and_votes_on_the_frames_that_stay(methods, monkeypatch):
+    vlm, shown = tiny.vlm("smolvlm"), set()
+    merge = type(vlm.adapter).merge
+
+    def watched(adapter, prompt, *features):
+        shown.add(tuple(visual.frame.number for visual in prompt.images))
+        return merge(adapter, prompt, *features)
+
+    monkeypatch.setattr(type(vlm.adapter), "merge", watched)
+    methods = methods.format(mvp="mvp:length=1,path_length=0")
+    vlm.ask(scenes(0, 1, 2, 3), "Is it red?", methods=methods, max_new_tokens=1)
+    assert shown == {(0, 2)}
+
+
 def test_a_distorted_video_keeps_its_own_times():
     vlm, spy = tiny.vlm("qwen2_5_vl"), Spy()
     engine = mm.Engine(vlm)
