@@ -89,9 +89,9 @@ class MVP(Guide):
         # The other methods prepare each view for themselves, so a view must not have been through them already.
         given = row.request.prompt
         words = Wording(row, given)
-        if self.choices is None and not asks_yes_or_no(words.question):
+        if self.choices is None and not asks_yes_or_no(words.last_turn):
             raise UnsupportedError(
-                f"MVP votes on yes/no questions, and {words.question!r:.80} does not read as one. "
+                f"MVP votes on yes/no questions, and {words.last_turn!r:.80} does not read as one. "
                 "Use its `choices` to name the possible answers, as in mvp:choices=Yes/No."
             )
         captions = (yield from self._captions(row)) if self.length else [""] * len(VIEWS)

@@ -57,6 +57,14 @@ class Wording:
         suffix = text(self.adapter.tokenize(self.closing)).strip()
         return text(ids[self.end :]).strip().removesuffix(suffix).strip() or text(ids[: self.spans[0].start]).strip()
 
+    @property
+    def last_turn(self) -> str:
+        """The end of `question`. In a chat, it starts with the answer before the user's last words."""
+        mark = self.adapter.text(self.adapter.tokenize(self.closing))
+        turns = self.question.split(mark) if mark.strip() else [self.question]
+        asked = turns[:-1] if self.prompt.continues else turns
+        return (asked or turns)[-1].strip()
+
     def preceded_by(self, text: str) -> Prompt:
         """The prompt with `text` between the images and the question."""
         ids, added = self.prompt.ids, self.tokenize(self.gap + text if self.gap else text + "\n")

@@ -98,6 +98,14 @@ def test_without_a_vote_the_model_answers():
     assert answer.stats.counts["mvp_no_vote"] == 1
 
 
+def test_each_turn_of_a_chat_must_ask_yes_or_no():
+    chat = tiny.vlm("llava").chat(methods="mvp:length=0,path_length=0", max_new_tokens=1)
+    chat.ask(tiny.picture(0), "Is it red?")
+    chat.ask(None, "Is it round?")
+    with pytest.raises(mm.MMDecodeError, match="does not read as one"):
+        chat.ask(None, "What colour is it?")
+
+
 def test_questions_about_one_image_share_the_captions():
     vlm, method = tiny.vlm("llava"), mm.MVP(LETTERS, length=3, path_length=0)
     questions = [(tiny.picture(0), "Which?"), (tiny.picture(0), "What?")]
