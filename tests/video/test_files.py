@@ -349,6 +349,8 @@ def test_frames_with_times():
     assert mm.Video(frames, fps=2).times == (0, 0.5, 1, 1.5) and mm.Video(frames, fps=2).duration == 2
     video = mm.Video(list(frames), np.array([0, 1, 2, 9]))
     assert video.duration == 12 and numbers(video.sample(Sampling(frames=2))) == [2, 3]
+    excerpt = mm.Video(frames, range(100, 104))
+    assert excerpt.sample(Sampling(frames=2)).times == excerpt.sample(Sampling(fps=0.5)).times == (101, 103)
     wrong = [{}, {"times": [0, 1]}, {"times": [0, 2, 1, 3]}, {"times": [0, 1, 2, np.inf]}, {"fps": -1}]
     for options in [*wrong, {"fps": 1, "duration": 2}, {"fps": 1, "times": range(4)}]:
         with pytest.raises(mm.MMDecodeError, match=r"time|fps|duration"):

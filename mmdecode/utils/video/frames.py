@@ -97,13 +97,22 @@ class Video:
 
     def sample(self, sampling: Sampling) -> Video:
         """Someone has chosen these frames, so all are shown unless fewer are asked for."""
+        start = self._start
+        duration = self.duration - start
         wanted = math.inf
         if sampling.is_chosen:
-            wanted = sampling.frames or round(self.duration * (sampling.fps or 0))
+            wanted = sampling.frames or round(duration * (sampling.fps or 0))
         if wanted < len(self.frames):
-            return self.select(sampling.choose(self.times, self.duration, _NAME))
+            return self.select(sampling.choose([time - start for time in self.times], duration, _NAME))
         sampling.check_count(len(self.frames), _NAME)
         return self
+
+    @property
+    def _start(self) -> float:
+        """Where sampling begins: at 0, or at the first frame of an excerpt that has kept its film's clock."""
+        first = self.times[0]
+        mean_step = (self.duration - first) / len(self.times)
+        return first if first > mean_step else 0.0
 
 
 def _is_finite(value: Any) -> bool:
