@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 from numbers import Integral, Real
 
 from mmdecode.core.method import Method
+from mmdecode.core.request import Request
 from mmdecode.errors import require
 
 # The layers before the first cut may spend this much of the budget. With more, the rest would see next to nothing.
@@ -16,6 +17,12 @@ def check_share(method: Method, *names: str) -> None:
         value = getattr(method, name)
         valid = value is None or (isinstance(value, Real) and 0 < float(value) <= 1)
         require(valid, f"{method.name}'s {name} is a fraction, above 0 and at most 1, not {value!r}.")
+
+
+def check_once(kind: type[Method], request: Request) -> None:
+    """For a method that has a `keep` and is no `Dropper`, of which the engine allows only one anyway."""
+    count = sum(isinstance(other, kind) for other in request.methods)
+    require(count < 2, f"{kind.__name__} is given twice. Use one.")
 
 
 def check_cuts(method: Method, cuts: Sequence[int] | None, depth: int | None = None) -> None:

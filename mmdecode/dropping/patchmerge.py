@@ -4,8 +4,9 @@ from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.method import Method
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import Request
 from mmdecode.core.state import RequestState
-from mmdecode.dropping.budget import check_share
+from mmdecode.dropping.budget import check_once, check_share
 from mmdecode.errors import UnsupportedError, require
 
 
@@ -31,8 +32,10 @@ class PatchMerge(Method):
         if reason := VisionAdapter.of(adapter).merging_obstacle:
             raise UnsupportedError(f"PatchMerge cannot be used on this model: {reason}. A smaller max_side works.")
 
+    def check_request(self, request: Request) -> None:
+        check_once(PatchMerge, request)
+
     def prepare(self, row: RequestState) -> Prompt:
-        require(sum(isinstance(m, PatchMerge) for m in row.engine.methods) < 2, "PatchMerge is given twice. Use one.")
         row.stats.approximation = str(replace(row.engine.adapter.approximation, patch_keep=self.keep))
         images = tuple(replace(visual, patch_keep=float(self.keep)) for visual in row.prompt.images)
         return replace(row.prompt, images=images)

@@ -7,8 +7,9 @@ from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.method import Method
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt, Visual
+from mmdecode.core.request import Request
 from mmdecode.core.state import RequestState
-from mmdecode.dropping.budget import check_share, portion
+from mmdecode.dropping.budget import check_once, check_share, portion
 from mmdecode.dropping.tokens import top
 from mmdecode.errors import UnsupportedError, require
 
@@ -48,9 +49,11 @@ class TileDrop(Method):
                 "On this one, use max_side or a dropper such as DivPrune."
             )
 
+    def check_request(self, request: Request) -> None:
+        check_once(TileDrop, request)
+
     def prepare(self, row: RequestState) -> Prompt:
         adapter, prompt = VisionAdapter.of(row.engine.adapter), row.prompt
-        require(sum(isinstance(m, TileDrop) for m in row.engine.methods) < 2, "TileDrop is given twice. Use one.")
         for image, visual in enumerate(prompt.images):
             rows, columns = adapter.tiling(visual)
             count = portion(self.keep, rows * columns + 1) - 1

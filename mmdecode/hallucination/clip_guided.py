@@ -13,7 +13,7 @@ from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core import noise
 from mmdecode.core.context import MethodContext
 from mmdecode.core.method import Method, Search
-from mmdecode.core.prompt import Prompt
+from mmdecode.core.request import Request
 from mmdecode.core.results import Choice
 from mmdecode.core.scores import Pick, Scores
 from mmdecode.core.state import RequestState
@@ -65,10 +65,9 @@ class CLIPGuided(Method):
         scorer = _load(self.scorer, engine.adapter.device) if isinstance(self.scorer, str) else self.scorer
         return _Search(self, VisionAdapter.of(engine.adapter), scorer)
 
-    def prepare(self, row: RequestState) -> Prompt:
-        if row.request.rules.record:
+    def check_request(self, request: Request) -> None:
+        if request.rules.record:
             raise UnsupportedError("CLIPGuided has no scores per step. Leave out output_scores and output_logits.")
-        return row.prompt
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,12 @@ def test_example():
     assert probe.probability(Z[0]) == pytest.approx(0.425557, abs=1e-5)
 
 
+def test_a_search_leaves_the_logits_that_it_was_fitted_on(vlm, tmp_path):
+    probe = mm.Probe(probes.saved(vlm, tmp_path / "probe.json"), threshold=1, opening="No")
+    search = mm.CLIPGuided(lambda _, sentences: [0.0] * len(sentences))
+    assert vlm.ask(tiny.picture(0), "What?", methods=[probe, search], max_new_tokens=2).text == "No"
+
+
 @pytest.mark.parametrize("others", [[], ["vcd:alpha=0,beta=1"]], ids=["alone", "guided"])
 def test_a_batch_with_drafts_equals_the_slow_version(vlm, tmp_path, others):
     cases = [Case(*tiny.shared("llava"), tiny.picture(number), "What?") for number in range(4)]
