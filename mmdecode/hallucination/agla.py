@@ -20,7 +20,7 @@ from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.hallucination import settings
-from mmdecode.hallucination.wording import Wording, closing
+from mmdecode.hallucination.wording import Wording, check_template
 from mmdecode.utils.blip import Matcher
 
 Saliency = Callable[[Image.Image, str], Any]
@@ -59,7 +59,7 @@ class AGLA(Guide):
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)
         if self.alpha:
-            closing(adapter)  # needs the processor and its chat template
+            check_template(adapter)
             self._saliency(adapter)  # so that a missing model fails the call, and not each of its requests
 
     def controls(self) -> list[Control]:

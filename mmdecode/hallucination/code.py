@@ -10,7 +10,7 @@ from mmdecode.core.prompt import Prompt
 from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
 from mmdecode.hallucination import settings
-from mmdecode.hallucination.wording import Wording, closing, shared_answer
+from mmdecode.hallucination.wording import Wording, check_template, shared_answer
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class CODE(Guide):
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)
-        closing(adapter)  # needs the processor and its chat template
+        check_template(adapter)
 
     def branches(self, row: RequestState) -> WithSideRequests[list[Prompt]]:
         if not row.prompt.images:

@@ -14,7 +14,7 @@ from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.observing import visual_attention
-from mmdecode.hallucination.wording import Wording, closing
+from mmdecode.hallucination.wording import Wording, check_template
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class IAVA(Guide):
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)
-        closing(adapter)  # needs the processor and its chat template
+        check_template(adapter)
 
     def branches(self, row: RequestState) -> WithSideRequests[list[EmbeddedPrompt]]:
         if not self.alpha or not row.prompt.images:

@@ -19,7 +19,7 @@ from mmdecode.errors import UnsupportedError, require
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.ballots import POLL, Ballot
 from mmdecode.hallucination.dictation import Openings, dictated
-from mmdecode.hallucination.wording import Wording, closing
+from mmdecode.hallucination.wording import Wording, check_template, prompt_key, recall_texts
 from mmdecode.utils.questions import asks_yes_or_no
 
 VIEWS = {  # each instruction, and the weight of its votes
@@ -72,7 +72,7 @@ class MVP(Guide):
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)
-        closing(adapter)  # needs the processor and its chat template
+        check_template(adapter)
 
     def check_request(self, request: Request) -> None:
         rivals = [method.name for method in request.methods if _would_be_idle(method)]
@@ -123,22 +123,15 @@ class MVP(Guide):
 
     def _captions(self, row: RequestState) -> WithSideRequests[list[str]]:
         """They do not depend on the question, so requests with the same image key share them."""
-        memory, seed = row.engine.memory, row.image_key("mvp")
-        words = Wording(row)
+        words, seed = Wording(row), row.image_key("mvp")
         prompts = [words.asking(instruction) for instruction in VIEWS]
         params = SamplingParams(self.length, self.temperature, end_tokens=row.request.end_tokens, seed=seed)
-        params = replace(params, top_p=_CAPTION_TOP_P) if self.temperature else params
-        key = ("mvp", params, prompts[0].ids, *((visual.key, visual.frame) for visual in prompts[0].images))
-        captions: list[str] | None = None if memory is None else memory.get(key)
-        if captions is None:
-            outputs = yield [
-                Request(prompt, replace(params, seed=noise.derive(seed, number)), share_key=(key, number))
-                for number, prompt in enumerate(prompts)
-            ]
-            captions = [output.text for output in outputs]
-            if memory is not None:
-                memory.put(key, captions)
-        return captions
+        if self.temperature:
+            params = replace(params, top_p=_CAPTION_TOP_P)
+        requests = [
+            Request(prompt, replace(params, seed=noise.derive(seed, number))) for number, prompt in enumerate(prompts)
+        ]
+        return (yield from recall_texts(row, ("mvp", params, prompt_key(prompts[0])), requests))
 
     def _poll(self, row: RequestState, view: Prompt, number: int) -> Request:
         request = row.request

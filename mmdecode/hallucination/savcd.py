@@ -16,7 +16,7 @@ from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.distortions import distorted, noised
-from mmdecode.hallucination.wording import Wording, closing, shared_answer
+from mmdecode.hallucination.wording import Wording, check_template, shared_answer
 
 # Each distortion, and the word that names it in the model's reply.
 _WORDS = {
@@ -112,7 +112,7 @@ class SAVCD(Guide):
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)
         if self.distortion is None:
-            closing(adapter)  # needs the processor and its chat template
+            check_template(adapter)
         elif self.distortion == "invert":
             settings.check_processor(adapter)
 

@@ -34,5 +34,5 @@ class VCD(Guide):
         return [distorted(row, "vcd", self.noise_step, lambda visual, key: noised(visual, self.noise_step, key))]
 
     def guide(self, scores: Tensor, evidence: Evidence) -> Tensor:
-        branch = evidence.branches[0] if self.alpha else evidence.logits
+        branch = evidence.branches[0] if evidence.branches else evidence.logits
         return contrast(scores, evidence.logits, branch, self.alpha, self.beta)

@@ -12,7 +12,7 @@ from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
 from mmdecode.errors import require
 from mmdecode.hallucination import settings
-from mmdecode.hallucination.wording import Wording, closing, side_request
+from mmdecode.hallucination.wording import Wording, check_template, side_request
 from mmdecode.utils.templates import fill
 
 _MOST_CANDIDATES = 256  # spares a sort of the whole vocabulary
@@ -44,7 +44,7 @@ class VDGD(Guide):
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)
-        closing(adapter)  # needs the processor and its chat template
+        check_template(adapter)
 
     def prepare(self, row: RequestState) -> WithSideRequests[Prompt]:
         if not row.prompt.images:

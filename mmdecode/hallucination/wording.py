@@ -1,6 +1,6 @@
 """Rewriting the words around a prompt's images, from its token ids alone, and asking the model side questions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -21,10 +21,14 @@ _PROBE = "mmdecodeprobe"
 _PROBE_SIZE = (64, 64)
 
 
-def closing(adapter: Adapter) -> str:
-    """What the chat template puts between the user's words and the answer."""
+def _closing(adapter: Adapter) -> str:
     message = {"role": "user", "content": [{"type": "text", "text": _PROBE}]}
     return VisionAdapter.of(adapter).render([message]).rpartition(_PROBE)[2]
+
+
+def check_template(adapter: Adapter) -> None:
+    """Refuse a model without a processor and its chat template, for a method that asks questions of its own."""
+    _closing(adapter)
 
 
 class Wording:
@@ -42,7 +46,8 @@ class Wording:
 
     @cached_property
     def closing(self) -> str:
-        return closing(self.adapter)
+        """What the chat template puts between the user's words and the answer."""
+        return _closing(self.adapter)
 
     @cached_property
     def gap(self) -> str:
@@ -147,18 +152,31 @@ def side_request(
     return plain_request(row, prompt, max_new_tokens, annotate=annotate)
 
 
+def prompt_key(prompt: Prompt) -> Hashable:
+    return prompt.ids, *((visual.key, visual.frame) for visual in prompt.images)
+
+
+def recall_texts(row: RequestState, key: Hashable, requests: Sequence[Request]) -> WithSideRequests[list[str]]:
+    """The answers to side requests, made once for all the requests that give the same `key`."""
+    memory = row.engine.memory
+    texts: list[str] | None = None if memory is None else memory.get(key)
+    if texts is None:
+        outputs = yield [replace(request, share_key=(key, number)) for number, request in enumerate(requests)]
+        texts = [output.text for output in outputs]
+        if memory is not None:
+            memory.put(key, texts)
+    return texts
+
+
 def shared_answer(row: RequestState, prompt: Prompt, length: int) -> WithSideRequests[str]:
     """The model's plain greedy answer to another prompt, made once for all the requests that ask the same."""
-    memory = row.engine.memory
-    key = ("answer", prompt.ids, *(visual.key for visual in prompt.images), length, row.request.end_tokens)
-    text: str | None = None if memory is None else memory.get(key)
-    if text is None:
-        text = (yield plain_request(row, prompt, length, share_key=key)).text
-        if memory is not None:
-            memory.put(key, text)
-    return str(text)
+    key = ("answer", prompt_key(prompt), length, row.request.end_tokens)
+    (text,) = yield from recall_texts(row, key, [plain_request(row, prompt, length)])
+    return text
 
 
-def plain_request(row: RequestState, prompt: Prompt, length: int, **fields: Any) -> Request:
-    """For a greedy answer with no method. `fields` are those of `Request`."""
-    return Request(prompt, SamplingParams(length, end_tokens=row.request.end_tokens), **fields)
+def plain_request(
+    row: RequestState, prompt: Prompt, length: int, annotate: Callable[[Choice], Any] | None = None
+) -> Request:
+    """For a greedy answer with no method."""
+    return Request(prompt, SamplingParams(length, end_tokens=row.request.end_tokens), annotate=annotate)

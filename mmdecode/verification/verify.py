@@ -12,7 +12,7 @@ from mmdecode.core.state import RequestState
 from mmdecode.errors import UnsupportedError, require
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.margin import Margin
-from mmdecode.hallucination.wording import closing
+from mmdecode.hallucination.wording import check_template
 from mmdecode.verification import sentences, tokens
 from mmdecode.verification.closing import article, closing_sentence, is_named, lost_phrases
 from mmdecode.verification.prose import finished_part
@@ -63,7 +63,7 @@ class Verify(Guard):
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)
-        closing(adapter)  # needs the processor and its chat template
+        check_template(adapter)
         if not all(map(len, Margin(VisionAdapter.of(adapter)).tokens)):
             raise UnsupportedError("Verify needs a tokenizer in which yes and no begin with different tokens.")
         lexicon()
