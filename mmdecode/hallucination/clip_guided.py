@@ -80,11 +80,18 @@ class _Hypothesis:
     ending: str = ""
 
 
+def _log_probabilities(tokens: Tensor, logits: Tensor, guided: Tensor) -> list[float]:
+    """After the guides. A token from outside a guide's cut-off has only the model's own."""
+    own, after_guides = torch.stack([logits, guided]).log_softmax(-1)[:, range(len(tokens)), tokens]
+    return after_guides.where(after_guides.isfinite(), own).tolist()
+
+
 class _Search(Script):
     """All of a round's sentences grow in one tree, one pass per token."""
 
     def __init__(self, method: CLIPGuided, adapter: VisionAdapter, scorer: Scorer | Clip) -> None:
-        self.method, self.adapter, self.scorer, self.width = method, adapter, scorer, method.beams
+        self.method, self.adapter, self.scorer = method, adapter, scorer
+        self.width = method.beams
 
     def script(self, row: RequestState, scores: Scores) -> Generator[None, Scores, None]:
         judges = [self._judge(self.adapter.image(visual)) for visual in row.prompt.images]
@@ -131,15 +138,13 @@ class _Search(Script):
         self, row: RequestState, scores: Scores, running: Sequence[_Hypothesis], nodes: Sequence[int]
     ) -> Generator[None, Scores, list[_Hypothesis]]:
         """Each hypothesis with `samples` next sentences, without duplicates."""
+        request = row.request
         drafts = [each for each in running for _ in range(self.method.samples)]
         growing = dict(enumerate(node for node in nodes for _ in range(self.method.samples)))
         while True:
             logits, guided = scores.guided([Pick(row, node) for node in growing.values()])
             final, tokens = self._sample(row, {number: drafts[number] for number in growing}, logits, guided)
-            # A token from outside a guide's cut-off has only the model's own probability.
-            own, gains = torch.stack([logits, guided]).log_softmax(-1)[:, range(len(tokens)), tokens]
-            gains = gains.where(gains.isfinite(), own).tolist()
-            request = row.request
+            gains = _log_probabilities(tokens, logits, guided)
             for at, (number, token) in enumerate(zip(list(growing), tokens.tolist(), strict=True)):
                 draft = drafts[number]
                 choice = Choice(len(draft.tokens), token, logits[at], guided[at], final[at])

@@ -42,13 +42,18 @@ class DAMRO(Guide):
     def branches(self, row: RequestState) -> list[EmbeddedPrompt]:
         adapter, images = VisionAdapter.of(row.engine.adapter), row.prompt.images
         ranked = [row.recall(partial(_key, visual), partial(_ranked, adapter, visual)) for visual in images]
-        # Assigning the main branch saves encoding its images again.
-        row.prefills[0].prefix = whole = adapter.merge(row.prompt, [features for features, _ in ranked])
-        order, kept = torch.arange(len(whole)), ~adapter.is_placeholder(whole.layout.ids)
+        whole = adapter.merge(row.prompt, [features for features, _ in ranked])
+        row.prefills[0].prefix = whole  # saves the main branch encoding its images again
+
+        # Each image's outliers move to its first slots, the most attended first, and its other slots go.
+        order = torch.arange(len(whole))
+        kept = ~adapter.is_placeholder(whole.layout.ids)
         slots = order[~kept].split([visual.tokens for visual in images])
         for own, (_, ranks) in zip(slots, ranked, strict=False):
-            best = ranks[: self.top_k]
-            order[own[: len(best)]], kept[own[: len(best)]] = own[best], True
+            outliers = own[ranks[: self.top_k]]
+            first_slots = own[: len(outliers)]
+            order[first_slots] = outliers
+            kept[first_slots] = True
         return [whole.select(order[kept], renumber=True)]
 
     def guide(self, scores: Tensor, evidence: Evidence) -> Tensor:

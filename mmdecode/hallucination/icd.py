@@ -37,8 +37,11 @@ class ICD(Guide):
         settings.check_processor(adapter)
 
     def branches(self, row: RequestState) -> list[Prompt]:
-        disturbed = Wording(row).preceded_by(self.role) if row.prompt.images else row.prompt
-        return [disturbed if disturbed.images == row.prompt.images else replace(row.prompt, images=disturbed.images)]
+        if not row.prompt.images:
+            return [row.prompt]
+        disturbed = Wording(row).preceded_by(self.role)
+        encoder_was_told = disturbed.images != row.prompt.images
+        return [replace(row.prompt, images=disturbed.images) if encoder_was_told else disturbed]
 
     def guide(self, scores: Tensor, evidence: Evidence) -> Tensor:
         return contrast(scores, evidence.logits, evidence.branches[0], self.alpha, self.beta)

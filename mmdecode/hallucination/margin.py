@@ -10,15 +10,17 @@ from mmdecode.core.host import send
 from mmdecode.core.results import Choice
 
 
+def _first_tokens(adapter: VisionAdapter, word: str) -> set[int]:
+    """The word's spellings that are one token; if it has none, the tokens that its spellings begin with."""
+    spellings = [adapter.tokenize(space + form) for form in (word, word.title(), word.upper()) for space in ("", " ")]
+    return {ids[0] for ids in spellings if len(ids) == 1} or {ids[0] for ids in spellings}
+
+
 class Margin:
     """How far the first token favours yes over no, in nats."""
 
     def __init__(self, adapter: VisionAdapter) -> None:
-        spelt = [
-            [adapter.tokenize(space + form) for form in (word, word.title(), word.upper()) for space in ("", " ")]
-            for word in ("yes", "no")
-        ]
-        yes, no = ({ids[0] for ids in forms if len(ids) == 1} or {ids[0] for ids in forms} for forms in spelt)
+        yes, no = _first_tokens(adapter, "yes"), _first_tokens(adapter, "no")
         self.tokens = [send(sorted(own), adapter.device).long() for own in (yes - no, no - yes)]
 
     def __call__(self, choice: Choice) -> Tensor | None:

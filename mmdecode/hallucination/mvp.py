@@ -115,8 +115,10 @@ class MVP(Guide):
             return {}
         winner = max(reversed(totals), key=totals.__getitem__)
         scores = {choice: min(math.log(total / totals[winner]), -_NEAREST) for choice, total in totals.items()}
-        adapter, end = VisionAdapter.of(row.engine.adapter), sorted(row.request.end_tokens)[:1]
-        return {(*adapter.tokenize(choice), *end): score for choice, score in {**scores, winner: 0.0}.items()}
+        scores[winner] = 0.0
+        adapter = VisionAdapter.of(row.engine.adapter)
+        end = sorted(row.request.end_tokens)[:1]
+        return {(*adapter.tokenize(choice), *end): score for choice, score in scores.items()}
 
     def guide(self, scores: Tensor, evidence: Evidence) -> Tensor:
         return dictated(scores, evidence.tokens, evidence.states)

@@ -79,7 +79,7 @@ def _mode(values: Iterable[int]) -> int:
     return min(counts, key=lambda value: (-counts[value], value))
 
 
-class _Ballot(NamedTuple):
+class _Step(NamedTuple):
     """A step whose candidates' locations are still on the device."""
 
     beams: Beams
@@ -139,9 +139,10 @@ class _Search(Script, BeamSearch):
         self.watches = (self.layer,)
 
     def script(self, row: RequestState, scores: Scores) -> Generator[None, Scores, None]:
-        memory, columns = _Retrospection(self.method), torch.zeros(self.width, 0, device=row.engine.adapter.device)
+        retrospection = _Retrospection(self.method)
+        columns = torch.zeros(self.width, 0, device=row.engine.adapter.device)
         row.stats.counts["rollbacks"] = 0
-        unread: _Ballot | None = None  # a step that cannot go back waits for the next one's read of its candidates
+        unread: _Step | None = None  # a step that cannot go back waits for the next one's read of its candidates
         while True:
             logits, guided = self._read(row, scores)
             self.prune(row)
@@ -150,15 +151,15 @@ class _Search(Script, BeamSearch):
                 listed = tokens.tolist()
             else:
                 listed, earlier = torch.stack([tokens, unread.locations]).tolist()
-                memory.review(*unread.tally(earlier))
+                retrospection.review(*unread.tally(earlier))
             nodes = self._hang_candidates(row, listed)
             scores = yield
             rows, on_image = self._attention(row, scores, nodes)
             penalty, locations = over_trust(grow_columns(columns[:, None], rows, self.method.scale))
-            unread = _Ballot(self.beams(row), columns, nodes, locations)
+            unread = _Step(self.beams(row), columns, nodes, locations)
             target = None
-            if memory.may_go_back():
-                target = memory.review(*unread.tally(locations.tolist()))
+            if retrospection.may_go_back():
+                target = retrospection.review(*unread.tally(locations.tolist()))
                 unread = None
 
             if target is None:
@@ -167,10 +168,10 @@ class _Search(Script, BeamSearch):
                 self.extend([row], logits, (guided - _LAST_RESORT).scatter_(1, tokens, adjusted))
             else:
                 row.stats.counts["rollbacks"] += 1
-                row.state["beams"], columns = memory.past[target]
+                row.state["beams"], columns = retrospection.past[target]
                 scores = yield from self._rescore(row)
                 logits, guided = self._read(row, scores)
-                self.extend([row], logits, _ban(logits, guided, memory.bans[target]))
+                self.extend([row], logits, _ban(logits, guided, retrospection.bans[target]))
             if row.finished:
                 return
 

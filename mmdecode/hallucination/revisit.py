@@ -27,6 +27,12 @@ def _head(adapter: Adapter) -> nn.Linear:
     return head
 
 
+def _read_out(states: Tensor, head: nn.Linear, tokens: Tensor) -> Tensor:
+    """[states, tokens]: the logits of those tokens alone."""
+    rows = tokens.to(states.device)
+    return F.linear(states, head.weight[rows], None if head.bias is None else head.bias[rows])
+
+
 @dataclass(frozen=True)
 class ReVisiT(Guide):
     """Multiply the next-token distribution by that of the visual token which, read as text, is nearest to it.
@@ -65,8 +71,8 @@ class ReVisiT(Guide):
         allowed = read_nonzero(plausible(evidence.logits, evidence.logits, self.beta).isfinite())
         for row, logits, tokens, (states, head) in zip(scores, evidence.logits, allowed, evidence.states, strict=True):
             if len(states):
-                rows = tokens.to(states.device)
-                visual = F.linear(states, head.weight[rows], None if head.bias is None else head.bias[rows])
-                visual, text = visual.to(logits).log_softmax(-1), logits[tokens].log_softmax(-1)
-                row[tokens] += text - logits[tokens] + visual[divergence(text, visual).argmin(keepdim=True)][0]
+                text = logits[tokens].log_softmax(-1)
+                visual = _read_out(states, head, tokens).to(logits).log_softmax(-1)
+                nearest = visual[divergence(text, visual).argmin(keepdim=True)][0]
+                row[tokens] += text - logits[tokens] + nearest
         return scores
