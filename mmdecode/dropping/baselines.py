@@ -16,10 +16,14 @@ from mmdecode.dropping.tokens import average, shape, top
 def cells(boxes: Tensor, count: int) -> Tensor:
     """For each of a tile's tokens, which of exactly `count` nearly square cells it lies in, in raster order."""
     rows, columns = shape(boxes)
-    bands = min(rows, count, max(-(-count // columns), round(math.sqrt(count * rows / columns))))
-    widths = torch.tensor(spread(count, [1] * bands))
-    band = torch.arange(rows) * bands // rows
-    return ((widths.cumsum(0) - widths)[band, None] + torch.arange(columns) * widths[band, None] // columns).flatten()
+    fewest_bands = math.ceil(count / columns)
+    square_bands = round(math.sqrt(count * rows / columns))
+    bands = min(rows, count, max(fewest_bands, square_bands))
+    widths = torch.tensor(spread(count, [1] * bands))  # cells in each band
+    first_cells = widths.cumsum(0) - widths
+    band = torch.arange(rows) * bands // rows  # of each row
+    within_band = torch.arange(columns) * widths[band, None] // columns
+    return (first_cells[band, None] + within_band).flatten()
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from mmdecode.dropping.tokens import by_image, question, top
 from mmdecode.dropping.windows import Windows
 from mmdecode.errors import require
 
+_USUAL_KEEP = 1 / 3
 _THRESHOLD = 0.001  # the authors' gamma and alpha for 192 of 576 tokens
 
 
@@ -52,12 +53,14 @@ class MustDrop(Budgeted):
         check_cuts(self, self.layers, adapter.depth)
 
     def steer(self, segment: Segment) -> Iterator[int]:
-        depth, keep = segment.depth, None if self.gamma or self.alpha else self.keep or 1 / 3
+        depth = segment.depth
+        has_thresholds = self.gamma is not None or self.alpha is not None
+        keep = None if has_thresholds else self.keep or _USUAL_KEEP
         totals, salience = self._merge(segment, keep or 0)
         self.require_question(segment)
-        images, key_set = by_image(segment.layout), []
-        for own in images.values():
-            key_set.append(segment.layout.origin[own[top(salience[own], math.ceil(self.key_share * len(own)))]])
+        images = by_image(segment.layout)
+        most_salient = [own[top(salience[own], math.ceil(self.key_share * len(own)))] for own in images.values()]
+        key_set = segment.layout.origin[torch.cat(most_salient)]
 
         cuts = self.layers or scaled((3, 7, 11, 15), depth)
         if keep is not None:
@@ -67,13 +70,16 @@ class MustDrop(Budgeted):
             ratios = {image: ratio_for(cuts, depth, share, len(images[image])) for image, share in shares.items()}
 
         def count(step: int, image: int, scores: Tensor) -> int:
-            return portion(ratios[image] ** step, len(images[image])) if keep else max(1, int((scores >= 1).sum()))
+            if keep is None:
+                return max(1, int((scores >= 1).sum()))
+            return portion(ratios[image] ** step, len(images[image]))
 
-        yield from narrow(segment, cuts, partial(self._score, torch.cat(key_set)), count, self.renumber)
+        yield from narrow(segment, cuts, partial(self._score, key_set), count, self.renumber)
 
         segment.budgeted = segment.computed
         for layer in range(max(0, cuts[0] - 1), cuts[-1]):
-            segment.evict(layer, torch.isin(segment.layouts[layer].origin, segment.layout.origin).nonzero()[:, 0])
+            survived = torch.isin(segment.layouts[layer].origin, segment.layout.origin)
+            segment.evict(layer, survived.nonzero()[:, 0])
 
     def _merge(self, segment: Segment, floor: float) -> tuple[dict[int, int], Tensor]:
         """The first stage. Returns how many tokens each image had, and the salience [T] of what is left."""

@@ -1,8 +1,9 @@
 """A picture of the frames and patches that survived, stage by stage."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from itertools import groupby
+from statistics import fmean
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -27,21 +28,12 @@ def draw_kept(row: RequestState) -> Image.Image:
     An overview gets a row of its own. If entries left the cache, a last panel is brighter where more layers kept them.
     A video is a strip of all its frames for each stage, in which the frames that were never encoded are dark and grey.
     """
-    adapter, strips = VisionAdapter.of(row.engine.adapter), list[list[Panel]]()
+    adapter = VisionAdapter.of(row.engine.adapter)
     stages = _stages(row)
+    strips: list[list[Panel]] = []
     for number, visual in enumerate(row.prompt.images):
-        if visual.frame is not None:
-            continue
-        seen = _seen(adapter, visual, _SIDE)
-        rows, columns = adapter.tiling(visual)
-        overview = rows * columns or None
-        for part in ("tiles", "overview") if overview else ("",):
-            panels = [(f"Image {number + 1}\n{part}", seen)]
-            for title, layouts in stages:
-                boxes = [_boxes(layout, number, overview, part) for layout in layouts]
-                count = sum(map(len, boxes)) / len(boxes)
-                panels.append((f"{title}\n{round(count, 1):g} tokens", _shade(seen, boxes)))
-            strips += [panels[at : at + _ACROSS] for at in range(0, len(panels), _ACROSS)]
+        if visual.frame is None:
+            strips += _image_strips(adapter, visual, number, stages)
     for given, kept in zip(adapter.videos(row.request.prompt), adapter.videos(row.prompt), strict=False):
         frames = row.request.prompt.images[given.start : given.stop]
         if row.prompt.images[kept.start].frame is not None:
@@ -61,6 +53,20 @@ def _numbers(row: RequestState, frames: Sequence[Visual], kept: range) -> dict[F
     return {images[image].frame: image for image in kept if images[image].pixels is pixels.get(images[image].frame)}
 
 
+def _image_strips(
+    adapter: VisionAdapter, visual: Visual, number: int, stages: Sequence[Stage]
+) -> Iterator[list[Panel]]:
+    seen = _seen(adapter, visual, _SIDE)
+    rows, columns = adapter.tiling(visual)
+    overview = rows * columns or None
+    for part in ("tiles", "overview") if overview else ("",):
+        panels = [(f"Image {number + 1}\n{part}", seen)]
+        for title, layouts in stages:
+            boxes = [_boxes(layout, number, overview, part) for layout in layouts]
+            panels.append((f"{title}\n{_tokens(boxes)}", _shade(seen, boxes)))
+        yield from (panels[at : at + _ACROSS] for at in range(0, len(panels), _ACROSS))
+
+
 def _video_strips(
     adapter: VisionAdapter, frames: Sequence[Visual], numbers: Mapping[Frame | None, int], stages: Sequence[Stage]
 ) -> Iterator[list[Panel]]:
@@ -71,11 +77,15 @@ def _video_strips(
             heading = "" if panels else title
             if visual.frame in numbers:
                 boxes = [_boxes(layout, numbers[visual.frame], None, "") for layout in layouts]
-                fate, seen = f"{round(sum(map(len, boxes)) / len(boxes), 1):g} tokens", _shade(seen, boxes)
+                fate, seen = _tokens(boxes), _shade(seen, boxes)
             else:
                 fate, seen = "dropped", _shade(seen.convert("L").convert("RGB"), [])
             panels.append((f"{heading}\n{_moment(visual)}: {fate}", seen))
         yield from (panels[at : at + _FRAMES_ACROSS] for at in range(0, len(panels), _FRAMES_ACROSS))
+
+
+def _tokens(layers: Sequence[Sized]) -> str:
+    return f"{round(fmean(map(len, layers)), 1):g} tokens"
 
 
 def _moment(visual: Visual) -> str:

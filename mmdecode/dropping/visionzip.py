@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +13,8 @@ from mmdecode.dropping.places import Budgeted
 from mmdecode.dropping.survey import check_encoder, embed, survey
 from mmdecode.dropping.tokens import allot, group_means, overwrite, survivors, top
 from mmdecode.errors import require
+
+Summary = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]  # `summarise` for one tile, given only its values
 
 _DOMINANT, _CONTEXTUAL, _TOKENS = 54, 10, 576  # the paper's smallest setting
 
@@ -72,23 +74,39 @@ class VisionZip(Budgeted):
     def steer(self, segment: Segment) -> Iterator[int]:
         adapter = VisionAdapter.of(segment.row.engine.adapter)
         surveys, salience, keys = embed(segment, partial(survey, segment.row, adapter.feature_layer))
-        embeds, layout, kept = segment.prefix.embeds, segment.layout, []
+        kept = []
         for own, dominant, contextual in self._counts(segment):
-            seen = surveys[int(layout.image[own[0]])] if surveys else None
+            summary = partial(summarise, salience=salience[own], keys=keys[own], contextual=contextual)
+            seen = surveys[int(segment.layout.image[own[0]])] if surveys else None
             if seen is None or seen.states is None:
-                chosen, anchors, context = summarise(embeds[own], salience[own], keys[own], dominant, contextual)
-                if (additions := segment.prefix.additions) is not None:
-                    *_, additions = summarise(additions[own], salience[own], keys[own], dominant, contextual)
-                overwrite(segment, own[anchors], context, layout.boxes[own[anchors]], additions)
-                kept += [own[chosen], own[anchors]]
-                continue
-            # The paper's order: the class token, unless the model passes it on anyway, the dominant, the context.
-            cls = int(adapter.has_cls and len(seen.features.embeds) == len(own) and dominant > 1)
-            states = seen.states[-len(own) :]
-            chosen, anchors, context = summarise(states, salience[own], keys[own], dominant - cls, contextual)
-            fresh = adapter.project(torch.cat([seen.states[:cls], context])).to(embeds)
-            boxes = torch.cat([torch.zeros(cls, 4), layout.boxes[own[chosen]], layout.boxes[own[anchors]]])
-            overwrite(segment, own[: len(boxes)], torch.cat([fresh[:cls], embeds[own[chosen]], fresh[cls:]]), boxes)
-            kept.append(own[: len(boxes)])
-        segment.keep(survivors(layout, kept), renumber=True)
+                kept.append(_after_connector(segment, own, partial(summary, dominant=dominant)))
+            else:
+                # The class token counts among the dominant, unless the model passes it on anyway.
+                cls = int(adapter.has_cls and len(seen.features.embeds) == len(own) and dominant > 1)
+                kept.append(
+                    _before_connector(segment, own, partial(summary, dominant=dominant - cls), seen.states, cls)
+                )
+        segment.keep(survivors(segment.layout, kept), renumber=True)
         yield from ()
+
+
+def _after_connector(segment: Segment, own: Tensor, summary: Summary) -> Tensor:
+    """Put a tile's context tokens in their anchors' places. Returns the tokens that stay."""
+    prefix = segment.prefix
+    chosen, anchors, context = summary(prefix.embeds[own])
+    additions = None if prefix.additions is None else summary(prefix.additions[own])[2]
+    overwrite(segment, own[anchors], context, prefix.layout.boxes[own[anchors]], additions)
+    return own[torch.cat([chosen, anchors])]
+
+
+def _before_connector(segment: Segment, own: Tensor, summary: Summary, states: Tensor, cls: int) -> Tensor:
+    """Fill a tile's first places in the paper's order: `cls` class tokens, the dominant, the context. Returns them."""
+    prefix = segment.prefix
+    chosen, anchors, context = summary(states[-len(own) :])
+    adapter = VisionAdapter.of(segment.row.engine.adapter)
+    fresh = adapter.project(torch.cat([states[:cls], context])).to(prefix.embeds)
+    embeds = torch.cat([fresh[:cls], prefix.embeds[own[chosen]], fresh[cls:]])
+    boxes = torch.cat([torch.zeros(cls, 4), prefix.layout.boxes[own[chosen]], prefix.layout.boxes[own[anchors]]])
+    slots = own[: len(boxes)]
+    overwrite(segment, slots, embeds, boxes)
+    return slots

@@ -41,8 +41,11 @@ class Windows:
         boxes = []
 
         def rewrite(states: Tensor) -> Tensor:
-            head, patches = states[0, : int(adapter.has_cls)], states[0, int(adapter.has_cls) :]
-            every, cells = torch.arange(len(patches)), grid(side := math.isqrt(len(patches)), side)
+            cls = int(adapter.has_cls)
+            head, patches = states[0, :cls], states[0, cls:]
+            side = math.isqrt(len(patches))
+            cells = grid(side, side)
+            every = torch.arange(len(patches))
             members = self.find(patches, cells, [every])
             rest = every[~torch.isin(every, members)]
             corners = torch.cat([cells[members[:, 0], :2], cells[members[:, -1], 2:]], 1)
