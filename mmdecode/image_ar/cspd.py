@@ -80,8 +80,10 @@ class CSpD(Filler):
             require(ours == theirs, f"CSpD's two models differ in {name}: the draft has {theirs}, the target {ours}.")
 
     def fill(self, canvas: Canvas) -> Iterator[int]:
-        iterations, draft = canvas.sampling.iterations, self._draft(canvas.sampling.generator)
-        alone, denoiser = int(self.prefill * len(iterations)), draft.denoiser(canvas.sampling.denoiser.compiled)
+        draft = self._draft(canvas.sampling.generator)
+        denoiser = draft.denoiser(canvas.sampling.denoiser.compiled)
+        iterations = canvas.sampling.iterations
+        alone = int(self.prefill * len(iterations))
         yield from canvas.fill(iterations[:alone])
         for index in range(alone, len(iterations), int(self.gamma)):
             group = iterations[index : index + int(self.gamma)]

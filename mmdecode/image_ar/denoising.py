@@ -23,20 +23,30 @@ def log_density(values: Tensor, mean: Tensor, log_deviation: Tensor) -> Tensor:
 
 def residual(target: Gaussian, draft: Gaussian, keys: Sequence[int]) -> Tensor:
     """[n, c] draws from max(P - Q, 0). Reflecting the draft would be cheaper, but is exact only at equal variance."""
-    result, pending = target[0].clone(), torch.arange(len(keys), device=target[0].device)
+    result = target[0].clone()
+    pending = torch.arange(len(keys), device=result.device)
     for attempt in count():
-        tries, (mean, log_deviation) = 16 << min(attempt, 10), (part[pending, None] for part in target)
+        tries = 16 << min(attempt, 10)
+        mean, log_deviation = (part[pending, None] for part in target)
         own = [noise.derive(keys[index], attempt) for index in pending.tolist()]
         proposals = mean + log_deviation.exp() * noise.normal(own, (tries, mean.shape[-1]), mean.device)
-        ratio = log_density(proposals, *(part[pending, None] for part in draft))
-        ratio -= log_density(proposals, mean, log_deviation)
-        # Written so that a NaN, from a model that has overflowed, ends the loop too.
-        kept = ~(noise.uniform([noise.derive(key) for key in own], tries, mean.device) <= ratio.exp())
+        log_ratio = log_density(proposals, *(part[pending, None] for part in draft))
+        log_ratio -= log_density(proposals, mean, log_deviation)
+        uniform = noise.uniform([noise.derive(key) for key in own], tries, mean.device)
+        kept = ~(uniform <= log_ratio.exp())  # so that a NaN, from a model that has overflowed, ends the loop too
         result[pending] = torch.take_along_dim(proposals, kept.byte().argmax(1)[:, None, None], 1)[:, 0]
         pending = pending[~kept.any(1)]
         if not len(pending):
             break
     return result
+
+
+def _rolled_out(state: Tensor, pulls: Tensor, keeps: Tensor) -> Tensor:
+    """[1 + window, n, c]: `state`, and what each step makes of the one before, which is `pull + keep * state`."""
+    path = [state]
+    for pull, keep in zip(pulls, keeps, strict=True):
+        path.append(torch.addcmul(pull, keep, path[-1]))
+    return torch.stack(path)
 
 
 @dataclass(frozen=True)
@@ -62,40 +72,47 @@ class SpeculativeDenoising(Sampler):
         return torch.cat([tokens for tokens, _ in parts]), torch.cat([calls for _, calls in parts])
 
     def _run(self, chain: Chain, keys: Sequence[int], channels: int) -> tuple[Tensor, Tensor]:
-        device, window, warmth = chain.guidance.device, int(self.window), log(chain.temperature)
+        device, window = chain.guidance.device, int(self.window)
+        warmth = log(chain.temperature)
         table = torch.stack([*chain.modulations()][::-1], 1)  # [branches, steps, n, outputs]
-        tokens, ahead = torch.arange(len(keys), device=device), torch.arange(window, device=device)[:, None]
+        tokens = torch.arange(len(keys), device=device)
+        ahead = torch.arange(window, device=device)[:, None]
         state = noise.normal(keys, (channels,), device)
-        clean, variance = torch.zeros_like(state), torch.zeros_like(state)
-        at, calls = torch.full_like(tokens, len(chain.schedule) - 1), torch.zeros_like(tokens)  # -1 when done
+        clean, variance = torch.zeros_like(state), torch.zeros_like(state)  # as they were last predicted
+        at = torch.full_like(tokens, len(chain.schedule) - 1)  # each token's next step; negative when it is done
+        calls = torch.zeros_like(tokens)
         for call in count():
             if not (active := at >= 0).any():
                 break
             indices = (at - ahead).clamp(min=0)  # [window, n]
-            steps, own = chain.schedule[indices], [noise.derive(key, call) for key in keys]
+            steps = chain.schedule[indices]
+            own = [noise.derive(key, call) for key in keys]
+
+            # Draft a window of steps without the network.
             log_deviation = steps.middle + steps.spread * variance + warmth
             jitter = log_deviation.exp() * noise.normal(own, (window, channels), device).transpose(0, 1)
-            path = [state]
-            for pull, keep in zip(steps.of_clean * clean + jitter, steps.of_state, strict=True):
-                path.append(torch.addcmul(pull, keep, path[-1]))
-            states = torch.stack(path)
+            states = _rolled_out(state, steps.of_clean * clean + jitter, steps.of_state)
             inputs, outputs = states[:-1], states[1:]
             draft = (outputs - jitter, log_deviation)
 
+            # Check them all in one call. The last step adds no noise, so its draft is never right.
             cleans, variances = chain.estimate(steps, inputs, table[:, indices, tokens])
             mean, log_deviation = steps.gaussian(inputs, cleans, variances)
             target = (mean, log_deviation + warmth)
             uniform = noise.uniform([noise.derive(key) for key in own], window, device).T
-            # The last step adds no noise, so its draft is never right.
             accepted = (uniform.log() < log_density(outputs, *target) - log_density(outputs, *draft)) & (indices > 0)
 
+            # Go as far as the first rejected step, which is drawn anew.
             reached = accepted.long().cumprod(0).sum(0).clamp(max=window - 1)
-            last, final = (reached, tokens), at == reached
-            result = torch.where(final[:, None], mean[last], outputs[last])
-            if rejected := (active & ~accepted[last] & ~final).nonzero()[:, 0].tolist():
+            last = (reached, tokens)
+            is_final = at == reached
+            result = torch.where(is_final[:, None], mean[last], outputs[last])
+            if rejected := (active & ~accepted[last] & ~is_final).nonzero()[:, 0].tolist():
                 where = (reached[rejected], tokens[rejected])
-                both = [(first[where], second[where]) for first, second in (target, draft)]
-                result[rejected] = residual(both[0], both[1], [own[index] for index in rejected])
-            state, clean, variance = torch.where(active[:, None], result, state), cleans[last], variances[last]
-            at, calls = at - reached - 1, calls + active
+                wanted, drafted = ((means[where], deviations[where]) for means, deviations in (target, draft))
+                result[rejected] = residual(wanted, drafted, [own[index] for index in rejected])
+            state = torch.where(active[:, None], result, state)
+            clean, variance = cleans[last], variances[last]
+            at = at - reached - 1
+            calls = calls + active
         return state, calls

@@ -56,8 +56,9 @@ class CFG(Guide):
 
     def guide(self, scores: Tensor, evidence: Evidence) -> Tensor:
         assert self.scale is not None
-        generator, lead = evidence.picks[0].row.engine.adapter, evidence.logits - evidence.branches[0]
+        generator = evidence.picks[0].row.engine.adapter
         assert isinstance(generator, TokenGenerator)
+        lead = evidence.logits - evidence.branches[0]
         if (shares := generator.guidance_shares(evidence.positions)) is not None:
             lead *= send(shares, lead.device)[:, None]
         return scores.add(lead, alpha=self.scale - 1)

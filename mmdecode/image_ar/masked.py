@@ -88,7 +88,8 @@ class Canvas:
     def __init__(self, sampling: Sampling, labels: Sequence[int], seeds: Sequence[int]) -> None:
         self.sampling, self.seeds, self.device = sampling, seeds, sampling.generator.device
         negatives = [] if sampling.negative is None else [sampling.negative] * len(labels)
-        self.labels, self.branches = send([*labels, *negatives], self.device), 2 if negatives else 1
+        self.labels = send([*labels, *negatives], self.device)
+        self.branches = 2 if negatives else 1
         places, cpu = sampling.iterations[-1].stop, torch.device("cpu")
         given = sampling.given or Given(torch.zeros(places, sampling.generator.channels), torch.zeros(places).bool())
         ranks = noise.uniform([noise.derive(seed, "order") for seed in seeds], places, cpu)
@@ -154,7 +155,8 @@ class Canvas:
         self.tokens[:, start:stop] = tokens.unflatten(0, (len(self.seeds), -1))
 
     def draw(self, iteration: Iteration, conditions: Tensor, steps: int | None = None) -> None:
-        (start, stop, _), chain = iteration, self.chain([iteration], conditions, steps=steps)
+        start, stop, _ = iteration
+        chain = self.chain([iteration], conditions, steps=steps)
         if self.sampling.sampler is None:
             tokens = chain.run(self.noise(start, stop, len(chain.schedule))).tokens
             self.count("head_calls", len(chain.schedule))

@@ -45,13 +45,15 @@ class MaskedDrawing(Drawing):
             raise MMDecodeError(f"{samplers[0].name} needs a temperature above 0.")
         scale, negative = self.guidance.scale, self.guidance.negative
         assert scale is not None and not isinstance(negative, str)
+        if negative is None and scale != 1:
+            negative = generator.classes  # the label that stands for no class
         self.sampling = Sampling(
             generator,
             generator.denoiser(self.compile),
             plan(self.length, iterations, scale, known),
             steps,
             self.temperature,
-            None if scale == 1 else generator.classes if negative is None else negative,
+            negative,
             samplers[0] if samplers else None,
             given,
         )
@@ -68,18 +70,23 @@ class MaskedDrawing(Drawing):
         self, conditions: Sequence[Condition], seeds: Sequence[int], progress: Progress, preview: Preview | None = None
     ) -> Iterator[tuple[int, Picture]]:
         for first in range(0, len(seeds), self.batch_size):
-            began, batch = time.perf_counter(), slice(first, first + self.batch_size)
+            began = time.perf_counter()
+            batch = slice(first, first + self.batch_size)
             canvas = Canvas(self.sampling, [int(label or 0) for label in conditions[batch]], seeds[batch])
             shown, first_seconds = 0, 0.0
             for settled in self.filler.fill(canvas) if self.filler else canvas.fill(self.sampling.iterations):
                 progress((settled - shown) * len(canvas.seeds))
-                shown, first_seconds = settled, first_seconds or time.perf_counter() - began
+                shown = settled
+                first_seconds = first_seconds or time.perf_counter() - began
                 if preview:
                     for row in range(len(canvas.seeds)):
-                        paint = partial(self._paint_some, canvas.raster(row), canvas.order[row].argsort() >= settled)
+                        missing = canvas.order[row].argsort() >= settled
+                        paint = partial(self._paint_some, canvas.raster(row), missing)
                         preview(self._sketch(first + row, settled / self.length, paint))
             for row, seed in enumerate(canvas.seeds):
-                tokens, stats, index = canvas.raster(row), canvas.stats(row), first + row
-                listed, paint = tokens.tolist(), partial(self.sampling.generator.paint, tokens)
-                stats.seconds, stats.first_token_seconds = time.perf_counter() - began, first_seconds
-                yield index, self._picture(paint, listed, stats, seed, conditions[index])
+                tokens, stats = canvas.raster(row), canvas.stats(row)
+                listed = tokens.tolist()  # waits for the device, so it comes before the clock is read
+                stats.seconds = time.perf_counter() - began
+                stats.first_token_seconds = first_seconds
+                paint = partial(self.sampling.generator.paint, tokens)
+                yield first + row, self._picture(paint, listed, stats, seed, conditions[first + row])

@@ -167,7 +167,7 @@ class CausalDrawing(Drawing):
         def log_probability(choice: Choice) -> tuple[int, Tensor]:
             return choice.position, (choice.guided / (self.temperature or 1.0)).log_softmax(-1)[choice.token].clone()
 
-        methods = self._around([], np.zeros(0, np.int64))
+        methods = self._around([], np.zeros(0, np.int64))  # each request brings its own given tokens
         requests = (
             Request(
                 replace(self.prompt(picture.prompt), given=np.array(picture.tokens)),
@@ -179,9 +179,9 @@ class CausalDrawing(Drawing):
             for index, picture in enumerate(pictures)
         )
         given = np.full(self.length, UNKNOWN) if self.given is None else self.given
-        counts = [token == UNKNOWN and self.frame.marker(cell) is None for cell, token in enumerate(given.tolist())]
+        drawn = [token == UNKNOWN and self.frame.marker(cell) is None for cell, token in enumerate(given.tolist())]
         means = {
-            output.tag: float(torch.stack([value for cell, value in output.notes if counts[cell]]).mean())
+            output.tag: float(torch.stack([value for cell, value in output.notes if drawn[cell]]).mean())
             for output in self.engine.run(requests)
         }
         return [means[index] for index in range(len(pictures))]
