@@ -1,1 +1,1 @@
-"""Files, images and terminals."""
+"""Helpers that know nothing of decoding: files, images, videos, text and the machine's limits."""

@@ -61,7 +61,10 @@ def atomic_write(
                 os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
             with suppress(OSError):  # there may be no old file, and some disks have no permissions
                 shutil.copymode(target, scratch)
-            scratch.replace(target) if replace else _rename_new(scratch, target)
+            if replace:
+                scratch.replace(target)
+            else:
+                _rename_new(scratch, target)
     finally:
         with suppress(OSError):
             scratch.unlink()

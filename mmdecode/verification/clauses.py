@@ -12,8 +12,8 @@ STARTS_A_PHRASE = (Tag.DETERMINER, Tag.ADJECTIVE, Tag.NOUN, Tag.NAME)
 _JOINS_CLAUSES = vocabulary("and but yet while whereas ;")
 _COMPLETES_A_NOUN = vocabulary("of than as per")  # "a cup of", "the same as"
 _BEFORE_A_PREPOSITION = vocabulary("next close adjacent due such similar along")
-_PAIRS = {"between": "and", "both": "and", "either": "or", "neither": "nor", "ranging": "to", "(": ")"}
 MIXTURES = vocabulary("mix mixture combination blend")
+_PAIRS = {"between": "and", "both": "and", "either": "or", "neither": "nor", "ranging": "to", "(": ")"}
 _PAIRS |= dict.fromkeys(MIXTURES, "and")
 _OPENING_QUOTES = vocabulary('" \u201c')  # a whole quotation is one word
 _PICK_ONE_OUT = ARTICLES - {"a", "an", "the"} | vocabulary("one another some both each several")
@@ -24,7 +24,8 @@ def clauses(words: Words) -> Iterator[tuple[Words, Words]]:
     joint: Words = []
     start = 0
     for at, word in enumerate(words):
-        stop = at - (at > 0 and words[at - 1].text == ",")
+        follows_a_comma = at > 0 and words[at - 1].text == ","
+        stop = at - 1 if follows_a_comma else at
         if word.text in _JOINS_CLAUSES and is_complete(words[start:stop]) and _opens_a_clause(words[at + 1 :]):
             yield joint, words[start:stop]
             joint, start = words[stop : at + 1], at + 1
@@ -132,10 +133,7 @@ def _is_left_open(kept: Words, rest: Words) -> bool:
 
 def _with_its_list_closed(kept: Words, rest: Words) -> Words:
     """Cutting "a cup, a bowl, and a fork" short must leave "a cup and a bowl"."""
-    goes_on = any(
-        (first.text == "," and second.text in ("and", "or")) or first.text in ("and", "or")
-        for first, second in pairwise([*rest, inserted(".")])
-    )
+    goes_on = any(word.text in ("and", "or") for word in rest)
     is_cut_off = rest[0].text == "," and all(word.tag in STARTS_A_PHRASE for word in rest[1:2])
     comma = max((at for at, word in enumerate(kept[:-1]) if word.text == ","), default=0)
     item = kept[comma + 1 :]

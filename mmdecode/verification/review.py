@@ -165,7 +165,8 @@ class Review:
 
     def _discard(self, piece: _Piece) -> None:
         self._record(piece, Revision.nothing(), 0, len(self.text.strip()))
-        self._items_lost[piece.level] += bool(piece.marker) and piece.sentence.number is not None
+        if piece.marker and piece.sentence.number is not None:
+            self._items_lost[piece.level] += 1
         space, self._space = self._space, piece.space
         self._widen(space)
         for waiting in self._waiting:

@@ -74,7 +74,8 @@ def _read(container: Any, name: str, sampling: Sampling, work: Work, shows_progr
         taken, _ = take(may_skip=False)
     if not taken:
         raise VideoError(f"{name} is truncated or damaged: none of its frames can be decoded.")
-    times, size = [*map(packets.seconds, taken)], next(iter(taken.values())).size
+    times = [*map(packets.seconds, taken)]
+    size = next(iter(taken.values())).size
     frames = [own if own.size == size else own.resize(size) for own in taken.values()]  # a recorded call changes size
     return Video.of(frames, times, max(duration, times[-1]))
 
@@ -116,7 +117,8 @@ def _decoded(
         work.spend(len(run_up), size)
         for packet in run_up:
             yield from decoder.decode(packet)
-        starts[done := target] = start
+        starts[target] = start
+        done = target
     yield from _drained(decoder, math.inf)
 
 
@@ -160,6 +162,7 @@ def _upright(frame: Any, pixel_aspect: Fraction | None, count: int) -> Image.Ima
         # It takes the point (x, y) to (a x + c y, b x + d y).
         (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].tolist()
         if abs(b) > abs(a):
-            pixels, a, d = pixels.swapaxes(0, 1), c, b
+            pixels = pixels.swapaxes(0, 1)
+            a, d = c, b
         pixels = pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
     return Image.fromarray(np.ascontiguousarray(pixels))
