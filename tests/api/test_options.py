@@ -9,6 +9,7 @@ import torch
 import transformers as tf
 
 import mmdecode as mm
+from mmdecode.adapters.generators import checkpoints
 from mmdecode.adapters.llava import Llava
 from mmdecode.api.messages import MAX_PROMPT_CHARACTERS
 from mmdecode.cli.commands import ask, draw
@@ -276,3 +277,23 @@ def test_a_wrapped_adapter_is_the_one_that_runs(photos, monkeypatch, use):
     monkeypatch.setattr(Llava, "encode", noting)
     USES[use](own, photos)
     assert encoders == {OwnAdapter}
+
+
+@pytest.fixture
+def mar_folder(tmp_path):
+    checkpoints.save(generators.mar().model, tmp_path, heads=2, pixels=True)
+    return tmp_path
+
+
+def test_a_mars_draft_is_fetched_as_the_model_was(mar_folder, monkeypatch):
+    asked = []
+
+    def download(repository, file, **options):
+        asked.append(options)
+        raise OSError("It is not in the cache.")
+
+    monkeypatch.setattr(checkpoints, "hf_hub_download", download)
+    painter = mm.load(mar_folder, device="cpu", cache_dir="mine", local_files_only=True)
+    with pytest.raises(mm.MMDecodeError, match="not in the cache"):
+        painter.draw(1, methods=mm.CSpD("jadechoghari/mar"))
+    assert asked == [{"cache_dir": "mine", "local_files_only": True}]

@@ -241,6 +241,14 @@ def locate(name: str, hub: Mapping[str, Any], options: Mapping[str, Any]) -> Che
     return replace(found, settings=found.settings.updated(options), hub=hub)
 
 
+def locate_sibling(name: str, hub: Mapping[str, Any], family: str) -> Checkpoint:
+    """A second model that a method names, fetched with the first one's `hub` options."""
+    checkpoint = locate(name, hub, {})
+    if checkpoint is None:
+        raise MMDecodeError(f"{name!r} is not a {family} checkpoint, a folder with one, or a published name.")
+    return checkpoint
+
+
 def _card(folder: Path) -> Settings:
     path = folder / CARD
     if not path.is_file():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from torch.nn import functional as F
 
 from mmdecode.adapters.generators.autoencoders import GreyPatches, LatentDecoder, Painting
 from mmdecode.adapters.generators.base import Context, MaskedGenerator
-from mmdecode.adapters.generators.checkpoints import Checkpoint, Weights, locate
+from mmdecode.adapters.generators.checkpoints import Checkpoint, Weights, locate_sibling
 from mmdecode.adapters.generators.denoiser import Denoiser, Head
-from mmdecode.errors import MMDecodeError, require
+from mmdecode.errors import require
 from mmdecode.runner.kernels.operators import FastOperators
 
 _HEADS = {768: 12, 1024: 16, 1280: 16}  # by width
@@ -113,9 +114,11 @@ def load_network(
 
 
 class MAR(MaskedGenerator):
-    def __init__(self, network: MARNetwork, painting: Painting) -> None:
+    def __init__(self, network: MARNetwork, painting: Painting, hub: Mapping[str, Any] | None = None) -> None:
         super().__init__(network)
-        self.painting, self.cell, self.grid = painting, painting.cell, (math.isqrt(network.places),) * 2
+        self._hub = hub or {}  # how it was downloaded, which also holds for a sibling
+        self.painting, self.cell = painting, painting.cell
+        self.grid = (math.isqrt(network.places),) * 2
         self.classes, self.channels = network.class_emb.num_embeddings, network.z_proj.in_features
         self.guidance = _GUIDANCE.get(network.z_proj.out_features, 3.0)
 
@@ -124,17 +127,15 @@ class MAR(MaskedGenerator):
         network = load_network(checkpoint, weights, device, dtype)
         channels = network.z_proj.in_features
         if checkpoint.settings.pixels:
-            return cls(network, GreyPatches(channels))
+            return cls(network, GreyPatches(channels), checkpoint.hub_elsewhere)
         vae = LatentDecoder.load(checkpoint.autoencoder(*_AUTOENCODERS), device, network.z_proj.weight.dtype)
         require(vae.channels == channels, f"The autoencoder has {vae.channels} channels, and the model {channels}.")
-        return cls(network, vae)
+        return cls(network, vae, checkpoint.hub_elsewhere)
 
     def sibling(self, name: str) -> MAR:
-        checkpoint = locate(name, {}, {})
-        if checkpoint is None:
-            raise MMDecodeError(f"{name!r} is not a MAR checkpoint, a folder with one, or a published name.")
+        checkpoint = locate_sibling(name, self._hub, "MAR")
         network = load_network(checkpoint, checkpoint.weights(), self.device, self.model.z_proj.weight.dtype)
-        return MAR(network, self.painting)
+        return MAR(network, self.painting, self._hub)
 
     def conditions(
         self, labels: Tensor, tokens: Tensor, places: Tensor, past: Context | None = None, record: Context | None = None

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mmdecode.adapters.generators.autoencoders import GreyPatches, Painting, ScaleDecoder
 from mmdecode.adapters.generators.base import Condition, ScaleGenerator, Size
-from mmdecode.adapters.generators.checkpoints import VAR_AUTOENCODER, Checkpoint, Weights, locate
+from mmdecode.adapters.generators.checkpoints import VAR_AUTOENCODER, Checkpoint, Weights, locate_sibling
 from mmdecode.adapters.generators.frames import Frame, PicturePrompt, Pyramid
 from mmdecode.adapters.generators.quantiser import Quantiser
 from mmdecode.adapters.generators.var_network import IN_FLOAT32, VARNetwork
@@ -25,7 +25,7 @@ from mmdecode.core.host import send
 from mmdecode.core.model import Runtime
 from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt
 from mmdecode.core.waves import UNKNOWN, Numbers, WaveOrder, Waves
-from mmdecode.errors import MMDecodeError, UnsupportedError, require
+from mmdecode.errors import UnsupportedError, require
 from mmdecode.runner.encoder import probe
 from mmdecode.runner.runtimes import require_eager
 
@@ -133,9 +133,7 @@ class VAR(ScaleGenerator):
         return self
 
     def sibling(self, name: str) -> VAR:
-        checkpoint = locate(name, self._hub, {})
-        if checkpoint is None:
-            raise MMDecodeError(f"{name!r} is not a VAR checkpoint, a folder with one, or a published name.")
+        checkpoint = locate_sibling(name, self._hub, "VAR")
         dtype = self.model.blocks[0].attn.mat_qkv.weight.dtype
         network = load_network(checkpoint.weights(), self.device, dtype)
         ours, theirs = self.model.word_embed.in_features, network.word_embed.in_features
