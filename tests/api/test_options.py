@@ -297,3 +297,9 @@ def test_a_mars_draft_is_fetched_as_the_model_was(mar_folder, monkeypatch):
     with pytest.raises(mm.MMDecodeError, match="not in the cache"):
         painter.draw(1, methods=mm.CSpD("jadechoghari/mar"))
     assert asked == [{"cache_dir": "mine", "local_files_only": True}]
+
+
+def test_a_mar_has_only_the_grid_of_its_weights(mar_folder):
+    assert mm.load(mar_folder, device="cpu", grid=4).generator.grid == (4, 4)
+    with pytest.raises(mm.MMDecodeError, match="4 tokens a side"):
+        mm.load(mar_folder, device="cpu", grid=8)

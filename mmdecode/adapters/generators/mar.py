@@ -98,6 +98,8 @@ def load_network(
     checkpoint: Checkpoint, weights: Weights, device: torch.device, dtype: torch.dtype | None
 ) -> MARNetwork:
     (width, channels), places = weights["z_proj.weight"].shape, weights["diffusion_pos_embed_learned"].shape[1]
+    side = math.isqrt(places)
+    require(checkpoint.settings.grid in (None, side), f"{checkpoint.file} has {side} tokens a side. Leave grid out.")
     with torch.device("meta"):
         network = MARNetwork(
             classes=len(weights["class_emb.weight"]),
