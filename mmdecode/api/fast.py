@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import torch
 
+from mmdecode.adapters.generators.base import Generator
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.approximation import EXACT, Approximation, FastOptions
 from mmdecode.errors import UnsupportedError, require
 from mmdecode.runner.encoder import probe
 from mmdecode.runner.encoder.arithmetic import Arithmetic
-from mmdecode.runner.selection import int8_decoder_obstacle
+from mmdecode.runner.selection import usable_decoder_precision
 from mmdecode.runner.stack import float_dtype, home
 
 _AUTO, _EXACT, _FLOAT32 = "auto", "exact", "float32"
@@ -27,6 +28,20 @@ def choose(options: FastOptions, adapter: VisionAdapter) -> Approximation:
         decoder_precision=_decoder(adapter, options.decoder_precision or usual),
         patch_keep=_patch_keep(adapter) if options.fast else 1.0,
     )
+
+
+def check_for_drawing(options: FastOptions) -> None:
+    require(options.encoder_precision in (None, _EXACT), "encoder_precision is for answering. Leave it out.")
+
+
+def rounded(options: FastOptions, generator: Generator) -> Generator:
+    """An image generator with its weights rounded as was asked."""
+    check_for_drawing(options)
+    precision = options.decoder_precision or (_AUTO if options.fast else _EXACT)
+    if precision == _FLOAT32:
+        for weight in filter(torch.is_floating_point, generator.model.parameters()):
+            _check_float32("decoder_precision", weight.dtype)
+    return generator if precision in (_EXACT, _FLOAT32) else generator.rounded(precision)
 
 
 def _check_float32(name: str, dtype: torch.dtype) -> None:
@@ -56,10 +71,7 @@ def _decoder(adapter: VisionAdapter, precision: str) -> str | None:
         _check_float32("decoder_precision", adapter.model.dtype)
     if precision in (_EXACT, _FLOAT32):
         return None
-    reason = int8_decoder_obstacle(adapter)
-    if reason and precision != _AUTO:
-        raise UnsupportedError(f"decoder_precision={precision!r} cannot be used: {reason}. 'auto' picks what can.")
-    return None if reason else "int8"
+    return usable_decoder_precision(adapter, precision)
 
 
 def _patch_keep(adapter: VisionAdapter) -> float:

@@ -23,6 +23,7 @@ from mmdecode.adapters.generators.checkpoints import locate, refuse_keys, requir
 from mmdecode.adapters.generators.families import CHECKPOINTS, PRETRAINED, from_checkpoint, pretrained
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api import hub_cache
+from mmdecode.api.fast import check_for_drawing, rounded
 from mmdecode.api.painter import Painter
 from mmdecode.api.vlm import VLM
 from mmdecode.core.approximation import FastOptions
@@ -101,8 +102,8 @@ def _from_pretrained(
     models, model_class = _loader(config)
     obstacle = refusal(model_class, config)
     _check_use(kind, obstacle, kind in PRETRAINED, makes)
-    if obstacle or makes == "image":
-        _check_exact(quick)
+    if quick and (obstacle or makes == "image"):
+        raise UnsupportedError(NOT_ROUNDED)
     processors = AutoProcessor
     if kind in PRETRAINED:
         models, processors = pretrained(kind).model_loader, pretrained(kind).processor_loader
@@ -152,9 +153,9 @@ def load(
     try:
         if checkpoint := locate(name, hub, {key: value for key, value in options.items() if key not in hub}):
             _check_use(name, "it only draws", True, makes)
-            _rounding(quick)
+            check_for_drawing(quick)
             generator = from_checkpoint(checkpoint, target, None if isinstance(precision, str) else precision)
-            return _painter(generator, quick)
+            return Painter(rounded(quick, generator))
         if target.type != "cpu":
             options.setdefault("device_map", target)
         fetch = partial(_from_pretrained, name, precision, makes, quick)
@@ -205,7 +206,7 @@ def wrap(
     quick = FastOptions(fast, encoder_precision, decoder_precision)
     if isinstance(model, Generator | VisionAdapter):
         require(processor is None, "An adapter has its processor already. Give only the adapter.")
-        return _painter(model, quick) if isinstance(model, Generator) else VLM(model, **asdict(quick))
+        return Painter(rounded(quick, model)) if isinstance(model, Generator) else VLM(model, **asdict(quick))
     config = getattr(unwrap(model), "config", None)
     kind = getattr(config, "model_type", type(model).__name__)
     obstacle = refusal(type(unwrap(model)), config)
@@ -213,21 +214,4 @@ def wrap(
     if kind not in PRETRAINED:
         return VLM(model, processor, **asdict(quick))
     generator = pretrained(kind)(unwrap(model), processor)
-    return _painter(generator, quick) if obstacle else Unified(generator, **asdict(quick))
-
-
-def _rounding(quick: FastOptions) -> str | None:
-    """The precision that a generator's weights are to be rounded to."""
-    require(quick.encoder_precision in (None, "exact"), "encoder_precision is for answering. Leave it out.")
-    precision = quick.decoder_precision or ("auto" if quick.fast else "exact")
-    return None if precision in ("exact", "float32") else precision
-
-
-def _painter(generator: Generator, quick: FastOptions) -> Painter:
-    precision = _rounding(quick)
-    return Painter(generator.rounded(precision) if precision else generator)
-
-
-def _check_exact(quick: FastOptions) -> None:
-    if quick:
-        raise UnsupportedError(NOT_ROUNDED)
+    return Painter(rounded(quick, generator)) if obstacle else Unified(generator, **asdict(quick))

@@ -32,13 +32,17 @@ def make_runner(adapter: Adapter, runtime: Runtime | str = "auto", compile: bool
     return runner
 
 
-def int8_decoder_obstacle(adapter: Adapter) -> str | None:
-    """Why an adapter's decoder cannot run on 8-bit weights. Only making them shows it, and they are kept."""
+def usable_decoder_precision(adapter: Adapter, asked: str) -> str | None:
+    """What "int8" or "auto" comes to on this decoder. Only making the 8-bit weights shows it, and they are kept."""
     try:
         make_runner(adapter.approximated(Approximation(decoder_precision="int8")))
     except NoInt8DecoderError as error:
-        return error.reason
-    return None
+        if asked == "auto":
+            return None
+        raise UnsupportedError(
+            f"decoder_precision={asked!r} cannot be used: {error.reason}. 'auto' picks what can."
+        ) from None
+    return "int8"
 
 
 def _runner(adapter: Adapter, runtime: Runtime | str, compile: bool) -> ModelRunner:

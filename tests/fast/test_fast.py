@@ -15,7 +15,7 @@ from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.errors import UnsupportedError
 from mmdecode.runner.kernels import packing
 from tests.fast.conftest import error
-from tests.support import tiny
+from tests.support import generators, tiny
 
 
 @pytest.mark.parametrize("family", sorted(tiny.EVERY_BUILDER))
@@ -70,6 +70,14 @@ def test_it_chooses_again_when_the_model_is_changed():
 def test_refusals(family, options, message):
     with pytest.raises(mm.MMDecodeError, match=message):
         mm.wrap(*tiny.shared(family), **options)
+
+
+def test_a_generator_must_be_in_float32_if_that_is_asked_for():
+    generator = generators.llamagen().generator
+    assert mm.wrap(generator, decoder_precision="float32").generator is generator
+    generator.model.bfloat16()
+    with pytest.raises(mm.MMDecodeError, match="loaded with dtype='float32'"):
+        mm.wrap(generator, decoder_precision="float32")
 
 
 def test_bad_options_are_refused_before_loading(tmp_path):

@@ -23,9 +23,9 @@ from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.core.host import send
 from mmdecode.core.model import Rotary, Runtime
 from mmdecode.core.prompt import EmbeddedPrompt, Layout, Prompt
-from mmdecode.errors import MMDecodeError, UnsupportedError, require
+from mmdecode.errors import MMDecodeError, require
 from mmdecode.runner.runtimes import choose_runtime
-from mmdecode.runner.selection import int8_decoder_obstacle
+from mmdecode.runner.selection import usable_decoder_precision
 from mmdecode.runner.stack import Stack
 
 _HEADS = {768: 12, 1024: 16, 1280: 20, 1536: 24, 3200: 32}  # by width
@@ -249,10 +249,8 @@ class LlamaGen(TokenGenerator):
         return choose_runtime(stack, name, compile, self.approximation.decoder_precision)
 
     def rounded(self, precision: str) -> Self:
-        reason = int8_decoder_obstacle(self)
-        if reason and precision != "auto":
-            raise UnsupportedError(f"decoder_precision={precision!r} cannot be used: {reason}. 'auto' picks what can.")
-        return self if reason else self.approximated(Approximation(decoder_precision="int8"))
+        usable = usable_decoder_precision(self, precision)
+        return self.approximated(Approximation(decoder_precision=usable)) if usable else self
 
     def grid_of(self, pixels: Tensor) -> Tensor:
         return self.painting.encode(2 * pixels - 1)
