@@ -1,7 +1,8 @@
 """Loading a model, or wrapping one that is already loaded."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Literal, overload
@@ -29,6 +30,8 @@ from mmdecode.api.vlm import VLM
 from mmdecode.core.approximation import FastOptions
 from mmdecode.defaults import DEFAULT_MODEL, DEFAULT_PAINTER
 from mmdecode.errors import MMDecodeError, UnsupportedError, require, unknown
+
+Name = str | os.PathLike[str]
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "force_download")
@@ -116,7 +119,14 @@ def _from_pretrained(
     return model, processor
 
 
-Name = str | os.PathLike[str]
+@contextmanager
+def _naming_failures(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MMDecodeError:
+        raise
+    except (OSError, ValueError, TypeError, SafetensorError) as error:
+        raise MMDecodeError(f"Cannot load the model {name!r}: {error}") from error
 
 
 @overload
@@ -148,22 +158,18 @@ def load(
     quick = FastOptions(fast, encoder_precision, decoder_precision)
     mapped = options.get("device_map")
     target = pick_device("cpu" if mapped in ("cpu", {"": "cpu"}) else device)
-    precision = pick_dtype(options.pop("torch_dtype", dtype), target)
+    picked = pick_dtype(options.pop("torch_dtype", dtype), target)
     hub = _hub_options(options)
-    try:
+    with _naming_failures(name):
         if checkpoint := locate(name, hub, {key: value for key, value in options.items() if key not in hub}):
             _check_use(name, "it only draws", True, makes)
             check_for_drawing(quick)
-            generator = from_checkpoint(checkpoint, target, None if isinstance(precision, str) else precision)
+            generator = from_checkpoint(checkpoint, target, None if isinstance(picked, str) else picked)
             return Painter(rounded(quick, generator))
         if target.type != "cpu":
             options.setdefault("device_map", target)
-        fetch = partial(_from_pretrained, name, precision, makes, quick)
+        fetch = partial(_from_pretrained, name, picked, makes, quick)
         model, processor = hub_cache.cache_first(name, options, fetch)
-    except MMDecodeError:
-        raise
-    except (OSError, ValueError, TypeError, SafetensorError) as error:
-        raise MMDecodeError(f"Cannot load the model {name!r}: {error}") from error
     return wrap(model, processor, **asdict(quick))
 
 
@@ -181,12 +187,8 @@ def without_weights(name: Name, revision: str | None = None) -> VisionAdapter:
         return adapt(model, processor)
 
     hub = {} if revision is None else {"revision": revision}
-    try:
+    with _naming_failures(name):
         return build({**hub, "local_files_only": True} if hub_cache.is_complete(name, hub) else hub)
-    except MMDecodeError:
-        raise
-    except (OSError, ValueError, TypeError) as error:
-        raise MMDecodeError(f"Cannot load the model {name!r}: {error}") from error
 
 
 def wrap(
@@ -207,11 +209,12 @@ def wrap(
     if isinstance(model, Generator | VisionAdapter):
         require(processor is None, "An adapter has its processor already. Give only the adapter.")
         return Painter(rounded(quick, model)) if isinstance(model, Generator) else VLM(model, **asdict(quick))
-    config = getattr(unwrap(model), "config", None)
+    inner = unwrap(model)
+    config = getattr(inner, "config", None)
     kind = getattr(config, "model_type", type(model).__name__)
-    obstacle = refusal(type(unwrap(model)), config)
+    obstacle = refusal(type(inner), config)
     _check_use(kind, obstacle, kind in PRETRAINED, None)
     if kind not in PRETRAINED:
         return VLM(model, processor, **asdict(quick))
-    generator = pretrained(kind)(unwrap(model), processor)
+    generator = pretrained(kind)(inner, processor)
     return Painter(rounded(quick, generator)) if obstacle else Unified(generator, **asdict(quick))
