@@ -36,7 +36,12 @@ _ARGUMENTS = (
     "tokenizer",
 )
 OPENAI_OPTIONS = ("stop", "logit_bias", "frequency_penalty", "presence_penalty")  # transformers lacks these
-ASK_OPTIONS = (*OPENAI_OPTIONS, "schema", "regex", "choices", "top_logprobs", "whole_sentences", "frames", "fps")
+ASK_OPTIONS = (
+    *OPENAI_OPTIONS,
+    *("max_side", "frames", "fps", "system", "explain", "show_kept"),
+    *("schema", "regex", "choices", "top_logprobs", "whole_sentences"),
+)
+_OF_SOME_CALLS = ("methods", "seed", "draft", "batch_size", "runtime", "compile")
 _MAX_SEQUENCES = 16_384
 _DRAFTER = "use a drafter such as mm.NGram()"
 _OWN_CACHE = "mmdecode keeps a cache of its own"
@@ -69,10 +74,12 @@ def refuse(options: Mapping[str, Any]) -> None:
 def _checked(given: Mapping[str, Any], adapter: VisionAdapter) -> dict[str, Any]:
     refuse(given)
     options = {name: value for name, value in given.items() if name in _option_names() or name not in REFUSED}
-    if strange := sorted(options.keys() - _option_names()):
-        require(strange[0] not in ASK_OPTIONS, f"{strange[0]} is an option of vlm.ask, and not of generate.")
-        known = {*_option_names(), *adapter.input_names, *ASK_OPTIONS, "methods", "seed", "max_side", "system", "draft"}
-        raise unknown("option", strange[0], known)
+    if strange := options.keys() - _option_names():
+        name = min(strange)
+        of_other_calls = {*adapter.input_names, *_OF_SOME_CALLS}
+        require(name not in ASK_OPTIONS, f"{name} is an option of vlm.ask, and not of generate.")
+        require(name not in of_other_calls, f"{name} does not apply to this call. Leave it out.")
+        raise unknown("option", name, {*_option_names(), *ASK_OPTIONS, *of_other_calls})
     for name in ("max_new_tokens", "num_beams"):
         value = options.get(name)
         require(value is None or (isinstance(value, int) and value > 0), f"{name} must be a whole number above 0.")

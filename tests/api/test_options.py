@@ -303,3 +303,13 @@ def test_a_mar_has_only_the_grid_of_its_weights(mar_folder):
     assert mm.load(mar_folder, device="cpu", grid=4).generator.grid == (4, 4)
     with pytest.raises(mm.MMDecodeError, match="4 tokens a side"):
         mm.load(mar_folder, device="cpu", grid=8)
+
+
+def test_an_option_of_another_call_is_not_taken_for_a_misspelling():
+    vlm = tiny.vlm("llava")
+    with pytest.raises(mm.MMDecodeError, match="draft does not apply to this call"):
+        vlm.request(PHOTO, draft=True)
+    with pytest.raises(mm.MMDecodeError, match="seed does not apply to this call"):
+        vlm.audit(PHOTO, "A cat.", seed=1)
+    with pytest.raises(mm.MMDecodeError, match=r"max_side is an option of vlm\.ask"):
+        mm.generate(vlm, **tiny.inputs(vlm.processor), max_side=64)
