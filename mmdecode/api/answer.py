@@ -13,6 +13,7 @@ from mmdecode.core.claims import Claim
 from mmdecode.core.logprobs import Confidence, Logprob
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.results import Stats
+from mmdecode.errors import MMDecodeError
 from mmdecode.search.schemas import parse
 
 
@@ -98,7 +99,8 @@ class Stream:
         """Decode whatever is left, and give the whole answer."""
         for _ in self:
             pass
-        assert self.answer is not None
+        if self.answer is None:
+            raise MMDecodeError("This stream was closed, or failed, before its answer was whole.")
         return self.answer
 
     def close(self) -> None:

@@ -48,6 +48,14 @@ def test_an_image_is_prepared_and_encoded_once_and_an_answer_is_not_computed_aga
     assert len(encodings) == 4 and len(chat._call.engine.executor.prefix_cache) == 2  # one per branch
 
 
+def test_a_turn_that_the_next_one_cut_short_has_no_result():
+    chat = tiny.vlm("llava").chat(max_new_tokens=2)
+    abandoned = chat.stream(tiny.picture(0), "What?")
+    chat.ask(tiny.picture(0), "Where?")
+    with pytest.raises(mm.MMDecodeError, match="closed"):
+        abandoned.result()
+
+
 def test_options_of_one_turn_and_an_edited_history():
     vlm = tiny.vlm("llava")
     chat, image = vlm.chat(max_new_tokens=6, seed=0, eos_token_id=[1]), tiny.picture(0)
