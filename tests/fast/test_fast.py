@@ -124,6 +124,13 @@ def test_ask_says_what_it_chose(tiny_folder, tmp_path, capsys):
     assert "Running as: bfloat16 encoder (torch), int8 decoder." in told
 
 
+def test_an_audit_says_what_it_chose(tiny_folder, tmp_path, capsys):
+    tiny.picture(0).save(photo := tmp_path / "a.png")
+    with pytest.raises(SystemExit, match="0"):
+        main(["audit", str(photo), "--caption", "A cat.", "--model", tiny_folder, "--device", "cpu", "--fast"])
+    assert "Running as: " in capsys.readouterr().err
+
+
 def test_a_manifest_records_it_and_a_resume_must_match(tiny_folder, tmp_path):
     tiny.picture(0).save(photo := tmp_path / "a.png")
     records, output = [{"image": photo, "question": text} for text in "AB"], tmp_path / "out.jsonl"

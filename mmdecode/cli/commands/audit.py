@@ -7,6 +7,7 @@ from typer import Argument, Option
 from mmdecode.cli import flags
 from mmdecode.cli.claims import ClaimPrinter, print_doubts
 from mmdecode.cli.imports import heavy_imports
+from mmdecode.cli.loading import load_model
 from mmdecode.cli.media import open_all
 from mmdecode.cli.running import run_and_report
 from mmdecode.defaults import DEFAULT_MODEL, MARK
@@ -52,10 +53,10 @@ def command(
     require(not unused, f"With --caption there is no file of captions. Leave out {' and '.join(unused)}.")
     opened = open_all(inputs, frames, fps)
     with heavy_imports():
-        from mmdecode.api import load, specs
+        from mmdecode.api import specs
 
     options["methods"] = specs.resolve(options["methods"])
-    answer = load(model, makes="text", **loading).audit(opened, caption, **options)
+    answer = load_model(model, makes="text", **loading).audit(opened, caption, **options)
     claims = answer.claims or []
     if as_json:
         print(json.dumps({"text": answer.text, "claims": [asdict(claim) for claim in claims]}))

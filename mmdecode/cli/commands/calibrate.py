@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from mmdecode.cli import flags
 from mmdecode.cli.imports import heavy_imports
+from mmdecode.cli.loading import load_model
 from mmdecode.defaults import DEFAULT_MODEL, DETAILED_PROMPT, FEWEST_TO_CALIBRATE, MOST_TO_CALIBRATE
 from mmdecode.errors import require
 from mmdecode.records.folders import is_image_file, walk
@@ -37,11 +38,11 @@ def command(
     for photo in photos:
         open_image(photo)  # a bad one is refused before the model is loaded
     with heavy_imports():
-        from mmdecode.api import load, specs
+        from mmdecode.api import specs
         from mmdecode.api.calibration import only_verify
 
     verify = only_verify(method)
-    vlm = load(model, makes="text", device=device, dtype=dtype, fast=fast)
+    vlm = load_model(model, makes="text", device=device, dtype=dtype, fast=fast)
     found = vlm.calibrate(photos, prompt, method=verify, max_side=max_side)
     spec = f"verify:threshold={found.threshold}" if method == "verify" else specs.spec(found.method)
     if as_json:
