@@ -162,6 +162,19 @@ def test_methods_are_listed_with_their_settings(capsys):
     assert code == 0 and "alpha=1.0, beta=0.1, noise_step=500" in out and "qwen2_5_vl" in out
 
 
+def test_a_setting_with_a_default_factory_is_not_listed_as_required(tmp_path, capsys):
+    (tmp_path / "listed.py").write_text(
+        "from dataclasses import dataclass, field\n"
+        "import mmdecode as mm\n"
+        "@dataclass(frozen=True)\n"
+        "class Listed(mm.Method):\n"
+        "    scale: float\n"
+        "    layers: list[int] = field(default_factory=lambda: [1, 2])\n"
+    )
+    code, out, _ = cli(capsys, "methods", f"{tmp_path}/listed.py:Listed")
+    assert code == 0 and "scale=(required), layers=1/2" in out
+
+
 def test_help_does_not_import_torch():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "mmdecode", "--help"], capture_output=True, text=True

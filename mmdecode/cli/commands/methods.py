@@ -1,7 +1,7 @@
 import inspect
 import json
 import textwrap
-from dataclasses import MISSING
+from dataclasses import MISSING, Field
 from typing import Annotated, Any
 
 from typer import Argument
@@ -15,6 +15,7 @@ def describe(name: str) -> dict[str, Any]:
     from mmdecode.api import specs
     from mmdecode.core.guard import Guard
     from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method
+    from mmdecode.core.notation import settings
     from mmdecode.image_ar.masked import Filler, Sampler
     from mmdecode.image_ar.relay import Relay
 
@@ -22,15 +23,22 @@ def describe(name: str) -> dict[str, Any]:
     bases = (Dropper, Intervention, Guide, Guard, Drafter, Filler, Sampler, Relay)
     slots = [slot.__name__.lower() for slot in bases if issubclass(kind, slot)]
     slots += [hook for hook in ("search", "prepare") if getattr(kind, hook) is not getattr(Method, hook)]
-    defaults = {item.name: item.default for item in specs.settings(kind)}
     return {
         "name": name.lower(),
         "slots": slots,
         "runs_on": list(kind.runs_on),
         "approximate": getattr(kind, "approximate", False),
-        "settings": {key: "(required)" if value is MISSING else specs.show(value) for key, value in defaults.items()},
+        "settings": {item.name: _default(item) for item in settings(kind)},
         "description": inspect.getdoc(kind) or "",
     }
+
+
+def _default(setting: Field[Any]) -> str:
+    from mmdecode.core.notation import show
+
+    if setting.default_factory is not MISSING:
+        return show(setting.default_factory())
+    return "(required)" if setting.default is MISSING else show(setting.default)
 
 
 def command(
