@@ -1,8 +1,8 @@
-"""Showing what was left out of an input as one plain line."""
+"""Notes on stderr, such as what was left out of an input, each as one plain line."""
 
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,9 +14,14 @@ from mmdecode.utils.terminal import printable
 _MOST = 50  # a folder of scans would have one for each
 
 
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        tqdm.write(f"Note: {printable(note)}", file=sys.stderr)
+
+
 @contextmanager
 def printing_notes() -> Iterator[None]:
-    """Each once, although an input may be read several times."""
+    """Show each `InputWarning` as a note, and only once, although an input may be read several times."""
     told: set[str] = set()
 
     def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
@@ -25,7 +30,7 @@ def printing_notes() -> Iterator[None]:
         elif str(message) not in told and len(told) <= _MOST:
             told.add(str(message))
             text = str(message) if len(told) <= _MOST else "there are more notes, which are not shown."
-            tqdm.write(f"Note: {printable(text)}", file=sys.stderr)
+            print_notes([text])
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", InputWarning)

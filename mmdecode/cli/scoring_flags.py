@@ -1,11 +1,11 @@
 """The flags that `score` and `compare` share, and how both print."""
 
 import json
-import sys
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from mmdecode.cli.notes import print_notes
 from mmdecode.errors import require
 from mmdecode.utils.terminal import printable
 
@@ -43,5 +43,4 @@ def print_result(result: dict[str, Any], table_format: str, as_json: bool) -> No
     from mmdecode.scoring.exports import format_table
 
     print(json.dumps(result, indent=2) if as_json else printable(format_table(result, table_format)))
-    for note in result["notes"]:
-        print(f"Note: {printable(note)}", file=sys.stderr)
+    print_notes(result["notes"])

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from mmdecode.cli import drawing_flags, flags
 from mmdecode.cli.imports import heavy_imports
+from mmdecode.cli.notes import print_notes
 from mmdecode.defaults import DEFAULT_PAINTER
 from mmdecode.errors import require
 from mmdecode.jobs.picture_comparison import GALLERY, compare_pictures
@@ -60,7 +61,6 @@ def command(
         from mmdecode.scoring.picture_sheet import table
 
     result = compare_pictures(prompts or prompt or [None], **settings)
-    print(json.dumps(result, indent=2) if as_json else table(result))
-    for note in result["notes"]:
-        print(f"Note: {note}", file=sys.stderr)
+    print(json.dumps(result, indent=2) if as_json else printable(table(result)))
+    print_notes(result["notes"])
     print(printable(f"Sheet: {result['report']}"), file=sys.stderr)

@@ -1,10 +1,10 @@
 import json
-import sys
 from typing import Annotated
 
 from typer import Argument, Option
 
 from mmdecode.cli import flags
+from mmdecode.cli.notes import print_notes
 from mmdecode.utils.terminal import counted, printable
 
 
@@ -34,5 +34,4 @@ def command(
         print(json.dumps({"output": str(done.output), "records": done.records, "notes": done.notes}))
     else:
         print(printable(f"{done.output}: {counted(done.records, 'record')} exported."))
-    for note in done.notes:
-        print(f"Note: {printable(note)}", file=sys.stderr)
+    print_notes(done.notes)
