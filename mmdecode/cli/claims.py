@@ -34,7 +34,8 @@ def print_doubts(claims: Iterable[Claim]) -> None:
     """Each thing that was denied or added, once, with its score."""
     listed: dict[str, dict[str, float]] = {"doubtful": {}, "withheld": {}, "added": {}}
     for claim in claims:
-        listed.get(claim.fate, {})[claim.thing.lower()] = claim.score
+        if claim.fate in listed:
+            listed[claim.fate][claim.thing.lower()] = claim.score
     for fate, scores in listed.items():
         if scores:
             things = ", ".join(f"{thing} ({score:+.1f})" for thing, score in scores.items())

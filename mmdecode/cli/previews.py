@@ -32,21 +32,24 @@ def _record(record: ShownRecord) -> str:
         lines.append(f"[its own settings: {json.dumps(record.options)}]")
     if record.text is not None:
         lines.append(record.text)
-    for message in record.messages if record.text is None else ():
-        lines.append(
-            f"{message['role']}: {''.join(part.get('text', '<' + part['type'] + '>') for part in message['content'])}"
-        )
+    else:
+        lines += map(_message, record.messages)
     if record.error:
         lines.append(f"[it would fail: {record.error}]")
     return "\n".join(lines)
+
+
+def _message(message: dict[str, Any]) -> str:
+    parts = (part.get("text", f"<{part['type']}>") for part in message["content"])
+    return f"{message['role']}: {''.join(parts)}"
 
 
 def _image(image: ShownImage) -> str:
     facts = [image.file or "held in the record", "{}x{}".format(*image.size)]
     if image.times:
         facts.append(f"{counted(len(image.times), 'frame')} from {image.times[0]:.1f} to {image.times[-1]:.1f} s")
-    if image.scaled not in (None, image.size):
-        facts.append("scaled to {}x{}".format(*image.scaled or ()))
+    if image.scaled is not None and image.scaled != image.size:
+        facts.append("scaled to {}x{}".format(*image.scaled))
     if image.tokens is not None:
         facts.append(f"{image.tokens:,} tokens")
     return ", ".join(facts)

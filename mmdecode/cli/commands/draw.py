@@ -63,11 +63,9 @@ def command(
     given = dict(locals())
     settings = {name: given[name] for name in given.keys() - {"prompt", "prompts", "method", "draft", "as_json"}}
     drawing_flags.check_prompts(prompt, prompts, prompt_field, model)
-    is_one_file = (
-        prompts is None and count == 1 and output is not None and not os.fspath(output).endswith(("/", os.sep))
-    )
-    if is_one_file:
-        check_target(Path(str(output)).expanduser(), overwrite)
+    is_one_picture = prompts is None and count == 1
+    if is_one_picture and output is not None and not os.fspath(output).endswith(("/", os.sep)):
+        check_target(Path(output).expanduser(), overwrite)
     with heavy_imports():
         import mmdecode.api  # noqa: F401
 

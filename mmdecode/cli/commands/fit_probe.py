@@ -8,8 +8,6 @@ from mmdecode.defaults import DEFAULT_MODEL
 from mmdecode.jobs.probing import fit_probe
 from mmdecode.utils.terminal import printable
 
-Field = Annotated[str | None, Option(metavar="NAME", help="Default: found by its usual names.")]
-
 
 def command(
     labelled: Annotated[
@@ -23,9 +21,9 @@ def command(
     prompt: Annotated[str | None, Option("--prompt", "-p", metavar="TEXT", help="Asked of all.")] = None,
     prompt_template: flags.PromptTemplate = None,
     system: flags.System = None,
-    label_field: Field = None,
-    image_field: Field = None,
-    prompt_field: Field = None,
+    label_field: flags.Field = None,
+    image_field: flags.Field = None,
+    prompt_field: flags.Field = None,
     limit: flags.Limit = None,
     model: Annotated[
         str | None, Option(metavar="NAME", help=f"Hub name or local folder. Default: the run's, or {DEFAULT_MODEL}.")
