@@ -11,25 +11,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
 
 from mmdecode import compat
 from mmdecode.adapters import adapt, families
 from mmdecode.adapters.generic import KNOWN_INPUTS, parameters
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.api.call import one_call
+from mmdecode.api.dropin_output import StreamerFeed, generation_output
 from mmdecode.api.setup import HFGenerationSetup, refuse
 from mmdecode.api.specs import Methods, resolve
 from mmdecode.api.vlm import VLM
 from mmdecode.core.method import Method
 from mmdecode.core.noise import Seed, row_seeds
-from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.processors import is_pure
 from mmdecode.core.request import Request
 from mmdecode.core.state import RequestState
 from mmdecode.engine.engine import Engine
 from mmdecode.engine.methods import beam_width, check_methods
 from mmdecode.errors import UnsupportedError, require, unknown
+
+_IMPLIED = ("mm_token_type_ids", "token_type_ids")  # say nothing that the placeholders do not
+# transformers would hand these to the vision encoder, or else drop them before the loop could refuse them.
+_ENCODER_OPTIONS = (
+    "vision_feature_layer",
+    "vision_feature_select_strategy",
+    "vision_aspect_ratio",
+    "interpolate_pos_encoding",
+)
+_VIDEO = "pixel_values_videos"
+_LABELS = "labels"  # PaliGemma's processor makes them for training, and stock `generate` ignores them too
+_ADDED_BY_GENERATE = ("attention_mask", "use_cache", "logits_to_keep")
 
 
 def generate(
@@ -52,7 +63,7 @@ def generate(
     `stats`, `seeds` and `claims`, one per request.
     """
     with _ending(streamer):
-        call = _Call(resolve(methods), seed, streamer, runtime, compile)
+        call = _Generation(resolve(methods), seed, streamer, runtime, compile)
         require(processor is None or not isinstance(model, VLM), "A wrapped model has its processor already.")
         adapter = model.adapter if isinstance(model, VLM) else adapt(model, processor)
         options.pop(_LABELS, None)
@@ -92,7 +103,8 @@ def decoder(
         if streamer is not None:
             streamer.end()
         raise
-    call = _Call(listed, seed, streamer, runtime, compile)
+    call = _Generation(listed, seed, streamer, runtime, compile)
+    names = {"seed", _VIDEO, *_IMPLIED, *(name for kind in families().values() for name in kind.inputs)}
 
     def decode(
         model: Any,
@@ -118,26 +130,12 @@ def decoder(
     # transformers hands over untouched whatever the signature names. Otherwise it would encode the images
     # itself and discard their pixels.
     *fixed, rest = inspect.signature(decode).parameters.values()
-    names = {"seed", _VIDEO, *_IMPLIED, *(name for kind in families().values() for name in kind.inputs)}
     named = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
         for name in sorted({*names, *KNOWN_INPUTS, *_ENCODER_OPTIONS})
     ]
     decode.__signature__ = inspect.Signature([*fixed, *named, rest])  # type: ignore[attr-defined]
     return decode
-
-
-_IMPLIED = ("mm_token_type_ids", "token_type_ids")  # say nothing that the placeholders do not
-# transformers would hand these to the vision encoder, or else drop them before the loop could refuse them.
-_ENCODER_OPTIONS = (
-    "vision_feature_layer",
-    "vision_feature_select_strategy",
-    "vision_aspect_ratio",
-    "interpolate_pos_encoding",
-)
-_VIDEO = "pixel_values_videos"
-_LABELS = "labels"  # PaliGemma's processor makes them for training, and stock `generate` ignores them too
-_ADDED_BY_GENERATE = ("attention_mask", "use_cache", "logits_to_keep")
 
 
 @contextmanager
@@ -175,7 +173,7 @@ def _refuse_forward_arguments(model: Any, ids: Tensor, arguments: Mapping[str, A
 
 
 @dataclass(frozen=True)
-class _Call:
+class _Generation:
     methods: list[Method]
     seed: Seed
     streamer: Any
@@ -196,12 +194,12 @@ class _Call:
             config, max_requests=len(requests), cache_bytes=math.inf, runtime=self.runtime, compile=self.compile
         )
         rows: dict[int, RequestState] = {}
-        columns = None if self.streamer is None else _Columns(self.streamer, len(requests), setup.pad)
+        feed = None if self.streamer is None else StreamerFeed(self.streamer, len(requests), setup.pad)
         for outputs in Engine(adapter, config).steps(requests):
             rows.update((output.row.request.place, output.row) for output in outputs)
-            if columns is not None:
-                columns.add(outputs)
-        return _result(setup, [rows[place] for place in range(len(requests))], device)
+            if feed is not None:
+                feed.add(outputs)
+        return generation_output(setup, [rows[place] for place in range(len(requests))], device)
 
     def _requests(self, adapter: VisionAdapter, setup: HFGenerationSetup, images: Mapping[str, Any]) -> list[Request]:
         config, copies = setup.config, setup.copies
@@ -219,63 +217,3 @@ class _Call:
         else:
             seeds = [seed for first in row_seeds(self.seed, len(prompts)) for seed in row_seeds(first, samples)]
         return setup.requests([prompt for prompt in prompts for _ in range(samples)], seeds, self.methods)
-
-
-class _Columns:
-    """Feeds a streamer one position of the whole batch at a time, once every unfinished row has reached it."""
-
-    def __init__(self, streamer: Any, rows: int, pad: int) -> None:
-        self.streamer = streamer
-        self.pad = pad
-        self.unsent: list[list[int]] = [[] for _ in range(rows)]
-        self.running = set(range(rows))
-
-    def add(self, outputs: Sequence[RequestOutput]) -> None:
-        for output in outputs:
-            place = output.row.request.place
-            self.unsent[place] += output.new_tokens
-            if output.finished:
-                self.running.remove(place)
-        ready = min((len(self.unsent[place]) for place in self.running), default=max(map(len, self.unsent)))
-        for column in _padded([tokens[:ready] for tokens in self.unsent], self.pad).T:
-            self.streamer.put(column)
-        self.unsent = [tokens[ready:] for tokens in self.unsent]
-
-
-def _padded(rows: Sequence[Sequence[int]], fill: int) -> Tensor:
-    width = max(map(len, rows))
-    return torch.tensor([[*row, *[fill] * (width - len(row))] for row in rows], dtype=torch.long)
-
-
-def _result(setup: HFGenerationSetup, rows: Sequence[RequestState], device: torch.device) -> Any:
-    config, rules = setup.config, rows[0].request.rules
-    count = config.num_return_sequences if config.num_beams > 1 else 1
-    # If a guide left fewer distinct beams than were asked for, the last one is repeated.
-    beams = [(row, row.beams[min(rank, len(row.beams) - 1)]) for row in rows if row.beams for rank in range(count)]
-    prompts = rules.prompts.repeat_interleave(len(beams) // len(rows) or 1, 0).to(device)
-    tokens = [list(beam.tokens) for _, beam in beams] or [row.shown() for row in rows]
-    fill = setup.pad
-    if beams and not fill:  # transformers' beam search pads with the end token when the padding id is 0
-        fill = compat.first_end_token(config) or 0
-    sequences = torch.cat([prompts, _padded(tokens, fill).to(prompts)], 1)
-    if not config.return_dict_in_generate:
-        return sequences
-    fields: dict[str, Any] = {
-        "sequences": sequences,
-        "scores": tuple(rules.scores) if config.output_scores else None,
-        "logits": tuple(rules.logits) if config.output_logits else None,
-    }
-    output: Any
-    if beams:
-        width = rows[0].request.params.num_beams
-        origins = [[row.request.place * width + slot for slot in beam.origins] for row, beam in beams]
-        fields["beam_indices"] = _padded(origins, -1).to(device)
-        if config.output_scores:
-            fields["sequences_scores"] = torch.tensor([beam.score for _, beam in beams], device=device)
-        output = GenerateBeamDecoderOnlyOutput(**fields)
-    else:
-        output = GenerateDecoderOnlyOutput(**fields)
-    output.stats = [row.stats for row in rows]
-    output.claims = [row.claims for row in rows]
-    output.seeds = [row.request.seed for row in rows]
-    return output
