@@ -142,8 +142,7 @@ class VARStudent(_Student):
         with torch.device("meta"):
             network = VARStudentNetwork(sides=sides, **sizes)
         weights.fill(network, device, dtype, known=f"{var.BUFFERS}|lvl_1L", in_float32=IN_FLOAT32)
-        dtype = network.blocks[0].attn.mat_qkv.weight.dtype
-        return cls(network, *var.load_autoencoder(checkpoint, network, device, dtype), *marks)
+        return cls(network, *var.load_autoencoder(checkpoint, network), *marks)
 
     def paint(self, vectors: Tensor) -> Tensor:
         pixels: Tensor = self.painting(self.quantiser.latent(vectors[None], self.pyramid)[0].permute(1, 2, 0))

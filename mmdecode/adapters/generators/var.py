@@ -28,6 +28,7 @@ from mmdecode.core.waves import UNKNOWN, Numbers, WaveOrder, Waves
 from mmdecode.errors import UnsupportedError, require
 from mmdecode.runner.encoder import probe
 from mmdecode.runner.runtimes import require_eager
+from mmdecode.runner.stack import home
 
 BUFFERS = r"attn_bias_for_masking|blocks\.\d+\.attn\.zero_k_bias"
 _TUNED_FOR_CODE = re.compile(r"(drafter|refiner)_(\d)\.")
@@ -57,15 +58,14 @@ def load_network(weights: Weights, device: torch.device, dtype: torch.dtype | No
     return weights.fill(network, device, dtype, known=BUFFERS, in_float32=IN_FLOAT32)
 
 
-def load_autoencoder(
-    checkpoint: Checkpoint, network: VARNetwork, device: torch.device, dtype: torch.dtype
-) -> tuple[Quantiser, Painting]:
-    wanted = (network.head.out_features, network.word_embed.in_features)
+def load_autoencoder(checkpoint: Checkpoint, network: VARNetwork) -> tuple[Quantiser, Painting]:
+    """On the network's device, and in its dtype."""
+    codes, channels = network.head.out_features, network.word_embed.in_features
     if checkpoint.settings.pixels:
-        require(wanted[1] == 1, f"{checkpoint.file} has {wanted[1]} channels, and so needs an autoencoder.")
-        return Quantiser.of_grey_levels(wanted[0]).to(device), GreyPatches(1)
-    decoder = ScaleDecoder.load(checkpoint.autoencoder(VAR_AUTOENCODER), device, dtype)
-    found = tuple(decoder.quantize.embedding.weight.shape)
+        require(channels == 1, f"{checkpoint.file} has {channels} channels, and so needs an autoencoder.")
+        return Quantiser.of_grey_levels(codes).to(home(network)), GreyPatches(1)
+    decoder = ScaleDecoder.load(checkpoint.autoencoder(VAR_AUTOENCODER), home(network), network.dtype)
+    found, wanted = tuple(decoder.quantize.embedding.weight.shape), (codes, channels)
     require(found == wanted, f"The autoencoder's codes and channels are {found}, and {checkpoint.file}'s {wanted}.")
     return decoder.quantize, decoder
 
@@ -122,8 +122,7 @@ class VAR(ScaleGenerator):
     @classmethod
     def load(cls, checkpoint: Checkpoint, weights: Weights, device: torch.device, dtype: torch.dtype | None) -> VAR:
         network = load_network(weights, device, dtype)
-        dtype = network.blocks[0].attn.mat_qkv.weight.dtype
-        return cls(network, *load_autoencoder(checkpoint, network, device, dtype))._from(checkpoint)
+        return cls(network, *load_autoencoder(checkpoint, network))._from(checkpoint)
 
     def _from(self, checkpoint: Checkpoint) -> Self:
         self._hub = checkpoint.hub_elsewhere
@@ -134,13 +133,12 @@ class VAR(ScaleGenerator):
 
     def sibling(self, name: str) -> VAR:
         checkpoint = locate_sibling(name, self._hub, "VAR")
-        dtype = self.model.blocks[0].attn.mat_qkv.weight.dtype
-        network = load_network(checkpoint.weights(), self.device, dtype)
+        network = load_network(checkpoint.weights(), self.device, self.model.dtype)
         ours, theirs = self.model.word_embed.in_features, network.word_embed.in_features
         require(ours == theirs, f"{name!r} is for another autoencoder: it has {theirs} channels, not {ours}.")
         quantiser = self.quantiser
         if checkpoint.settings.vae or checkpoint.settings.pixels:  # it names its own, which may not be ours
-            quantiser, _ = load_autoencoder(checkpoint, network, self.device, dtype)
+            quantiser, _ = load_autoencoder(checkpoint, network)
         return VAR(network, quantiser, self.painting)._from(checkpoint).approximated(self.approximation)
 
     def shares_codes(self, other: ScaleGenerator) -> bool:
@@ -148,7 +146,7 @@ class VAR(ScaleGenerator):
         return isinstance(other, VAR) and torch.equal(ours, other.quantiser.embedding.weight.to(ours.device))
 
     def rounded(self, precision: str) -> Self:
-        is_narrow = self.model.blocks[0].attn.mat_qkv.weight.dtype != torch.float32 and self.device.type != "cpu"
+        is_narrow = self.model.dtype != torch.float32 and self.device.type != "cpu"
         arithmetic = probe.quickest(self.device, None if precision == "auto" else precision)
         if precision == "auto" and (arithmetic is None or is_narrow):
             return self

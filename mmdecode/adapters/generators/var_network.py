@@ -111,6 +111,12 @@ class VARNetwork(nn.Module):
         self.head_nm = nn.ModuleDict({"ada_lin": _projection(width, 2)})
         self.head = nn.Linear(width, codes)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the blocks' large matrices."""
+        dtype: torch.dtype = self.blocks[0].attn.mat_qkv.weight.dtype
+        return dtype
+
     def modulations(self, classes: Tensor) -> Tensor:
         """[6 * depth + 2, groups, d] from class embeddings [groups, d]: each block's vectors, and then the head's."""
         if self.shared_ada_lin is None:
