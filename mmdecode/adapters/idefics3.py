@@ -20,7 +20,7 @@ from mmdecode.adapters.chat_template import Messages
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.tiles import TiledAdapter, merged_patches
 from mmdecode.core.prompt import Prompt, Visual
-from mmdecode.errors import require
+from mmdecode.errors import MMDecodeError, require
 from mmdecode.runner.stack import home
 
 _FRAME_LABEL = r"\nFrame from \d+:\d+:"
@@ -50,17 +50,17 @@ class Idefics3(TiledAdapter):
         return image, {} if max_side is None or max_side >= usual else {"size": {"longest_edge": max_side}}
 
     def visuals(self, rows: Sequence[Sequence[int]], inputs: Mapping[str, Any]) -> Iterator[Visual]:
-        config, pixels, masks = (
-            self.model.config,
-            inputs["pixel_values"].flatten(0, 1),
-            inputs.get("pixel_attention_mask"),
-        )
+        config = self.model.config
+        pixels = inputs["pixel_values"].flatten(0, 1)
         real = pixels.flatten(1).any(1)  # all-zero tiles are padding
-        pixels, masks = pixels[real], None if masks is None else masks.flatten(0, 1)[real].bool()
+        pixels = pixels[real]
+        if (masks := inputs.get("pixel_attention_mask")) is not None:
+            masks = masks.flatten(0, 1)[real].bool()
         per_tile = pixels.shape[2] * pixels.shape[3] // (config.vision_config.patch_size * config.scale_factor) ** 2
         used = 0
         for tiles, columns in (image for row in rows for image in self._grids(row, per_tile)):
-            own = slice(used, used := used + tiles)
+            own = slice(used, used + tiles)
+            used += tiles
             require(used <= len(pixels), "The prompt has placeholders for more tiles than pixel_values holds.")
             mask = None if masks is None or masks[own].all() else masks[own]
             yield Visual(pixels[own], tiles * per_tile, {"columns": columns, "mask": mask})
@@ -192,5 +192,6 @@ class Idefics3(TiledAdapter):
         old, new = (self.tokenize(f" of {num2words(len(video) - less)} frames") for less in (0, len(dropped)))
         ids = shorter.ids
         at = next((at for at in range(first, -1, -1) if ids[at : at + len(old)] == old), None)
-        require(at is not None, "The sentence before this video does not count its frames as the processor's does.")
-        return replace(shorter, ids=ids[:at] + new + ids[(at or 0) + len(old) :])
+        if at is None:
+            raise MMDecodeError("The sentence before this video does not count its frames as the processor's does.")
+        return replace(shorter, ids=ids[:at] + new + ids[at + len(old) :])

@@ -23,7 +23,8 @@ class Llava(SquareAdapter):
         self.per_patch = len(self.feature_layers) == 1 and self.feature_layers[0] >= 0
 
     def patch_tokens(self, visual: Visual, tokens: int) -> Tensor:
-        return torch.arange(-(self.model.config.vision_feature_select_strategy == "default"), tokens)[None]
+        drops_cls = self.model.config.vision_feature_select_strategy == "default"
+        return torch.arange(-1 if drops_cls else 0, tokens)[None]
 
     def project(self, states: Tensor) -> Tensor:
         embeds: Tensor = self.model.model.multi_modal_projector(states[None])[0]

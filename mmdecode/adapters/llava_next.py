@@ -33,11 +33,8 @@ class LlavaNext(MultiplierAdapter):
 
     def visuals(self, rows: Sequence[Sequence[int]], inputs: Mapping[str, Any]) -> Iterator[Visual]:
         require(inputs.get("image_sizes") is not None, "pixel_values needs image_sizes beside it.")
-        config, sizes, pixels = (
-            self.model.config,
-            torch.as_tensor(inputs["image_sizes"]).tolist(),
-            inputs["pixel_values"],
-        )
+        config, pixels = self.model.config, inputs["pixel_values"]
+        sizes = torch.as_tensor(inputs["image_sizes"]).tolist()
         require(pixels.ndim == 5 and len(pixels) == len(sizes), "image_sizes does not match pixel_values.")
         # OneVision gives no tiles to an image that shares its prompt with others.
         groups = inputs.get("batch_num_images")

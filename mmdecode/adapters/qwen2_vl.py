@@ -50,8 +50,9 @@ class Qwen2VL(VisionAdapter):
         require(seconds is None or len(seconds) == len(videos), "second_per_grid_ts does not match video_grid_thw.")
         for video, pairs in enumerate(videos):
             # In the caller's own dtype, so that it is rounded as the model would round it.
-            interval = self._rate * (1 if seconds is None else torch.as_tensor(seconds[video]).cpu())
-            positions = (torch.arange(len(pairs)) * (interval if self._rate else 1)).long().tolist()
+            pair_seconds = 1 if seconds is None else torch.as_tensor(seconds[video]).cpu()
+            interval = self._rate * pair_seconds if self._rate else 1
+            positions = (torch.arange(len(pairs)) * interval).long().tolist()
             for number, pair in enumerate(pairs):
                 yield replace(pair, frame=Frame(number, position=positions[number]))
 

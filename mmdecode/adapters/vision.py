@@ -180,9 +180,8 @@ class VisionAdapter(HasVideo):
 
     def prepared(self, visual: Visual, image: Image.Image) -> Tensor:
         """The pixels that the processor makes of `image` in the place of `visual`."""
-        pixels: Tensor = self.processor.image_processor([[image]], return_tensors="pt", **visual.options)[
-            "pixel_values"
-        ]
+        inputs = self.processor.image_processor([[image]], return_tensors="pt", **visual.options)
+        pixels: Tensor = inputs["pixel_values"]
         return pixels
 
     # The engine's side.
@@ -249,23 +248,28 @@ class VisionAdapter(HasVideo):
     def merge(self, prompt: Prompt, features: Sequence[Features]) -> EmbeddedPrompt:
         """Put encoded images in their placeholders. Placeholders that an image leaves unfilled are removed."""
         ids = torch.tensor(prompt.ids)
-        layout, is_slot = Layout.text(ids), self.is_placeholder(ids)
+        layout = Layout.text(ids)
+        is_slot = self.is_placeholder(ids)
         slots = is_slot.nonzero()[:, 0]
         # The placeholder's id can lie outside the embedding table.
         embeds = self.embed(send(ids.index_fill(0, slots, 0), self.device), layout.origin)
         if not features:
             return EmbeddedPrompt(self.arrange(layout, prompt), embeds)
-        image, tile, additions = layout.image.clone(), layout.tile.clone(), None
-        filled, places = ~is_slot, slots.split([visual.tokens for visual in prompt.images])
+        image, tile = layout.image.clone(), layout.tile.clone()
+        additions = None
+        filled = ~is_slot
+        places = slots.split([visual.tokens for visual in prompt.images])
         for number, own in enumerate(features):
-            where = places[number][: len(own.embeds)]
-            filled[where], image[places[number][len(where) :]] = True, number  # `arrange` expects the whole image
+            where, unfilled = places[number].tensor_split([len(own.embeds)])
+            filled[where] = True
+            image[unfilled] = number  # `arrange` expects the whole image
             embeds[where] = own.embeds.to(embeds)
             layout.boxes[where] = own.boxes
             image[where[own.boxes.any(1)]] = number
             tile[where] = 0 if own.tile is None else own.tile
             if own.additions is not None:
-                additions = embeds.new_zeros(len(ids), *own.additions.shape[1:]) if additions is None else additions
+                if additions is None:
+                    additions = embeds.new_zeros(len(ids), *own.additions.shape[1:])
                 additions[where] = own.additions.to(embeds)
         prefix = EmbeddedPrompt(self.arrange(replace(layout, image=image, tile=tile), prompt), embeds, additions)
         return prefix if filled.all() else prefix.select(filled.nonzero()[:, 0], renumber=True)
@@ -328,10 +332,9 @@ class VisionAdapter(HasVideo):
     @cached_property
     def markers(self) -> set[str]:
         """The texts that stand for an image or a video in a prompt."""
-        named = (getattr(self.processor, f"{kind}_token", None) for kind in ("image", "video"))
-        return {
-            str(text) for text in (*named, self.processor.tokenizer.convert_ids_to_tokens(self.image_token)) if text
-        }
+        named = [getattr(self.processor, f"{kind}_token", None) for kind in ("image", "video")]
+        spelt = self.processor.tokenizer.convert_ids_to_tokens(self.image_token)
+        return {str(text) for text in (*named, spelt) if text}
 
     def process(self, chats: Sequence[Messages], images: Sequence[Sequence[Image.Image]], **options: Any) -> Any:
         """The processor's batch, as the model's own `generate` takes it."""

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmdecode.adapters.generators.frames import Frame
 from mmdecode.adapters.generators.llamagen import LlamaGen
@@ -51,6 +51,13 @@ def _diagonal_by_diagonal(side: int) -> WaveOrder:
     )
 
 
+def _kernel_like(runtime: Runtime, head: nn.Module) -> str:
+    """The kernel on which a further head runs as the runtime's own does."""
+    if runtime.precision:
+        return INT8
+    return kernel_for([head]) if "tuned" in runtime.name else PLAIN
+
+
 class _TwoHeads(Runtime):
     """Around the runtime of all blocks and the lower head. Last states and logits are both heads', side by side."""
 
@@ -58,8 +65,7 @@ class _TwoHeads(Runtime):
 
     def __init__(self, lower: Runtime, right: Any) -> None:
         self._lower, self._right_norm = lower, right.norm
-        kernel = INT8 if lower.precision else kernel_for([right.head]) if "tuned" in lower.name else PLAIN
-        self._right_head = packed_linear(right.head, kernel)
+        self._right_head = packed_linear(right.head, _kernel_like(lower, right.head))
         for name in ("name", "static", "gathers", "depth", "token_bytes", "rounds_prompts", "precision"):
             setattr(self, name, getattr(lower, name))
 

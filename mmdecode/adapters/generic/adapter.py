@@ -201,16 +201,14 @@ class GenericAdapter(VisionAdapter):
             guesses = [[len(runs([token in kind for token in row])) for row in rows] for kind in marks]
             return split_images(own, _counts(rows, placeholders), guesses)
 
-        return [*map(dict.__or__, split(images, self._of_images), split(videos, of_videos))]
+        shares = zip(split(images, self._of_images), split(videos, of_videos), strict=True)
+        return [own_images | own_videos for own_images, own_videos in shares]
 
     @cached_property
     def markers(self) -> set[str]:
         named = [getattr(self.processor, f"{kind}_token", None) for kind in ("image", "video")]
-        return {
-            str(text)
-            for text in (*named, *self.processor.tokenizer.convert_ids_to_tokens([*self.placeholders]))
-            if text
-        }
+        spelt = self.processor.tokenizer.convert_ids_to_tokens([*self.placeholders])
+        return {str(text) for text in (*named, *spelt) if text}
 
     def render(self, messages: Messages) -> str:
         """A model with no chat template is given the words as they are, after its images' markers."""
