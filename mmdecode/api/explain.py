@@ -34,7 +34,8 @@ class TokenRecorder:
     request: Request
 
     def __call__(self, choice: Choice) -> tuple[Tensor, Tensor, Tensor]:
-        """The token's two probabilities, then the unguided and the guided favourite, and then the same as drawn."""
+        """Three pairs: the token's final and unguided probability; the unguided and the guided best token; and the
+        tokens that those two would draw with this position's noise."""
         rivals = torch.stack([choice.logits, choice.guided])
         best = drawn = rivals.argmax(-1)
         if self.request.sample:

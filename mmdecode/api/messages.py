@@ -38,7 +38,8 @@ def conversation(
         prompt = DEFAULT_VIDEO_PROMPT if any(map(reader.is_video, loose)) else DEFAULT_PROMPT
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     require(isinstance(turns, Sequence) and turns, _FORM)
-    messages = [_message(turn) for turn in ([{"role": "system", "content": system}] if system else []) + list(turns)]
+    opening = [{"role": "system", "content": system}] if system else []
+    messages = [_message(turn) for turn in (*opening, *turns)]
     _check_text([part["text"] for message in messages for part in message["content"] if part["type"] == "text"])
     require(any(message["role"] == "user" for message in messages), "The conversation has no user message.")
     if messages[-1]["role"] == "assistant":
@@ -54,7 +55,8 @@ def conversation(
     require(empty == len(loose), f"The conversation has {empty} empty image parts, and {len(loose)} images were given.")
     media = []
     for part in parts():
-        media.append(reader.open(part.pop("given") if "given" in part else loose.pop(0), part["type"] == "video"))
+        given = part.pop("given") if "given" in part else loose.pop(0)
+        media.append(reader.open(given, as_video=part["type"] == "video"))
         part["type"] = "video" if isinstance(media[-1], Video) else "image"
     return messages, media
 

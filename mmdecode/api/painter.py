@@ -65,7 +65,7 @@ class Painter:
         require(isinstance(count, int) and count > 0, "count must be a whole number, 1 or more.")
         require(on_preview is None or callable(on_preview), "on_preview must be a function that takes a Sketch.")
         listed = prompts if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
-        conditions = [condition for prompt in listed for condition in [self.generator.condition(prompt)] * count]
+        conditions = [condition for condition in map(self.generator.condition, listed) for _ in range(count)]
         require(each is None or len(each) * count == len(conditions), "each needs one set of options for each prompt.")
         seeds = row_seeds(seed, len(conditions))
         groups: dict[str, list[int]] = {}
@@ -80,7 +80,8 @@ class Painter:
                 if bar is None:
                     shown = tqdm(total=drawing.length * left, unit="token", disable=not progress, mininterval=pause)
                     bar = stack.enter_context(shown)
-                bar.total, left = bar.n + drawing.length * left, left - len(indices)  # the rest may have another size
+                bar.total = bar.n + drawing.length * left  # this group may have another size than the last
+                left -= len(indices)
                 preview = partial(_renumbered, on_preview, indices) if on_preview else None
                 own_conditions, own_seeds = [conditions[at] for at in indices], [seeds[at] for at in indices]
                 pictures = drawing.run(own_conditions, own_seeds, bar.update, preview)

@@ -97,7 +97,8 @@ class GenericRunner(ModelRunner):
         for _, wave in sorted(waves.items()):
             outputs.update(zip(wave, self._grow(wave, taps), strict=True))
         for sequence, paths in grown.items():
-            for abandoned in list(sequence.rows)[: len(sequence.nodes) - len(paths) - _SPARE_TIPS]:
+            most_rows = len(paths) - len(sequence.nodes) + _SPARE_TIPS
+            for abandoned in list(sequence.rows)[:-most_rows]:
                 del sequence.rows[abandoned]
             sequence.nodes = paths
         starts = [0, *accumulate(len(item.inputs) for item in items[:-1])]

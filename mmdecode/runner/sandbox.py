@@ -20,6 +20,7 @@ from mmdecode.utils.functions import copy_function
 _DEPTH = 7  # of references followed from a hook
 _LARGEST_TENSOR = 2**24  # bytes; a running sum is small, and a larger tensor is shared
 _LONGEST_LIST = 128  # whose items are copied too; a longer one is a log, not one entry per layer
+_LIBRARIES = ("torch", "transformers", "builtins", "threading", "_io", "logging")  # their objects stay shared
 
 Hook = Callable[..., Any]
 Watcher = Callable[[Hook, tuple[Any, ...]], None]  # is told of each call of a user's hook, with its arguments
@@ -108,14 +109,7 @@ class _Copier:
 
 
 def _is_library(code: Any) -> bool:
-    return str(code.__module__).partition(".")[0] in (
-        "torch",
-        "transformers",
-        "builtins",
-        "threading",
-        "_io",
-        "logging",
-    )
+    return str(code.__module__).partition(".")[0] in _LIBRARIES
 
 
 def _module(module: nn.Module, inner: Any) -> nn.Module:

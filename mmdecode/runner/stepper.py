@@ -70,7 +70,8 @@ class Stepper:
         uses = [feed.row.past for feed in feeds]
         results: dict[Feed, Fed] = {}
         for group in groups.values():
-            for batch in [group] if self._is_exact(group, chain=False) else [[feed] for feed in group]:
+            batches = [group] if self._is_exact(group, chain=False) else [[feed] for feed in group]
+            for batch in batches:
                 past = batch[0].row.past
                 in_place = past not in shared and uses.count(past) == len(batch) and _is_whole(batch)
                 own = past if in_place else gather([feed.row for feed in batch])

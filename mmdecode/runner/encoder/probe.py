@@ -34,7 +34,8 @@ def quickest(device: torch.device, precision: str | None = None) -> Arithmetic |
         has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
         return ARITHMETICS["torch"] if precision == "bfloat16" or (precision is None and has_bfloat16) else None
     seconds = _seconds(best_kernel())
-    best, least = None, torch.inf if precision else seconds[_FLOAT32]
+    best = None
+    least = torch.inf if precision else seconds[_FLOAT32]
     for kernel, arithmetic in ARITHMETICS.items():
         if precision in (None, arithmetic.precision) and seconds.get(kernel, torch.inf) * _LEAST_GAIN < least:
             best, least = arithmetic, seconds[kernel]
