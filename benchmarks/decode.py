@@ -2,7 +2,6 @@
 
 warm       fill the n-gram table from these photos
 time       stock, no method, and each --with, in turns
-passes     tokens per pass of each --with, whose drafters keep learning from photo to photo; no clock
 memory     peak resident memory
 bfloat16   how often rounding changes the tokens
 
@@ -27,7 +26,6 @@ import mmdecode as mm
 from benchmarks.captions import PROMPT, SIDE, TOKENS, Run, prepare, timed
 from benchmarks.timing import interleave, machine, ratio
 from mmdecode.api.specs import parse
-from mmdecode.core.encoder_cache import EncoderCache
 from mmdecode.defaults import DEFAULT_MODEL
 
 
@@ -105,15 +103,6 @@ def race(vlm: mm.VLM, photos: Sequence[Path], given: argparse.Namespace) -> None
         print(f"| {' | '.join(map(str, cells))} |")
 
 
-def passes(vlm: mm.VLM, photos: Sequence[Path], given: argparse.Namespace) -> None:
-    options = {"max_side": SIDE, "max_new_tokens": TOKENS, "temperature": given.temperature, "memory": EncoderCache()}
-    for spec in given.sets:
-        methods = maker(spec, given.table)()
-        stats = [vlm.ask(photo, given.prompt, methods=methods, seed=0, **options).stats for photo in photos]
-        tokens, steps = [own.new_tokens - 1 for own in stats], [max(1, own.passes - 1) for own in stats]
-        print(f"| {spec} | {str(ratio(tokens, steps)).replace('x', '')} |", flush=True)
-
-
 def peak(options: argparse.Namespace, photo: Path) -> None:
     """One request in this process, and its peak resident memory in MiB."""
     if options.who == "stock":
@@ -142,7 +131,7 @@ def rounding(vlm: mm.VLM, photos: Sequence[Path], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["warm", "time", "passes", "memory", "bfloat16"])
+    parser.add_argument("part", choices=["warm", "time", "memory", "bfloat16"])
     parser.add_argument("photos", type=Path)
     parser.add_argument("--table", type=Path, default=Path("table.json"))
     parser.add_argument("--with", dest="sets", action="append", default=[], metavar="SPEC[+SPEC]")
@@ -174,8 +163,6 @@ def main() -> None:
         method.table.save(given.table)
     elif given.part == "bfloat16":
         rounding(vlm, photos[: given.count or 8], given.table)
-    elif given.part == "passes":
-        passes(vlm, photos[1 : (given.count or 10) + 1], given)
     else:
         race(vlm, photos, given)
 

@@ -142,7 +142,8 @@ class Serving(RuleBasedStateMachine):
         assert not FRAGILE.held
         for kind in ("evicted", "guarded", "guarded again"):
             (proposer,) = self.engine.intake.methods_for(request(kind, 0)).proposers
-            assert not proposer.runner.runner.sequences
+            runner = proposer.runner.runner if kind == "guarded again" else proposer.runner  # a whole model's
+            assert not runner.sequences
         self.engine.clear_caches()
         assert (self.engine.runner.sequences, self.engine.runner.allocated_bytes) == (0, 0)
 

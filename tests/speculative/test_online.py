@@ -34,7 +34,7 @@ def passes(lines):
     return sum(line["stats"]["passes"] for line in lines)
 
 
-@pytest.mark.parametrize("layout", ["msd", "vispec", "speculators"])
+@pytest.mark.parametrize("layout", ["msd", "vispec", "specforge_defaults"])
 def test_it_learns_and_the_answers_stay(layout, records, tmp_path, unhurried):
     vlm = tiny.vlm("llava")
     getattr(layouts, layout)(tmp_path / "drafter", vlm.model)

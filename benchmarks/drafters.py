@@ -1,0 +1,95 @@
+"""What drafters get right, on one tile and 128 tokens. Only `learn` reads a clock.
+
+levels   for each --with, how often a chain's guess at each level is accepted once the levels above it were
+passes   tokens per pass of each --with, whose drafters keep learning from photo to photo
+learn    the same for a run's last quarter, with and without --learn, and the share of the time that learning took
+
+Give the drafters a size, such as `msd:path=drafter,nodes=5,top_k=1` for `levels`.
+"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import mmdecode as mm
+from benchmarks.captions import PROMPT, SIDE, TOKENS
+from benchmarks.decode import maker
+from benchmarks.timing import now
+from mmdecode.api.call import Call
+from mmdecode.api.specs import resolve
+from mmdecode.core.encoder_cache import EncoderCache
+from mmdecode.defaults import DEFAULT_MODEL
+from mmdecode.training.online import OnlineLearner
+
+LEVELS = 4
+
+
+def tokens_by_pass(call: Call, photos: Sequence[Path], prompt: str) -> list[list[int]]:
+    """For each photo, how many tokens each pass gave. The prefill is left out."""
+    counts: list[list[int]] = [[] for _ in photos]
+    requests = (call.ask(photo, prompt, seed=number, tag=number) for number, photo in enumerate(photos))
+    for outputs in call.engine.steps(requests):
+        for output in outputs:
+            counts[output.tag].append(len(output.new_tokens))
+    return [own[1:] for own in counts]
+
+
+def per_pass(counts: Sequence[Sequence[int]]) -> str:
+    """With a 95% interval from resampling the photos."""
+    totals = np.array([(sum(own), len(own)) for own in counts])
+    drawn = totals[np.random.default_rng(0).integers(len(totals), size=(2000, len(totals)))].sum(1)
+    low, high = np.percentile(drawn[:, 0] / drawn[:, 1], [2.5, 97.5])
+    return f"{totals[:, 0].sum() / totals[:, 1].sum():.2f} ({low:.2f} to {high:.2f})"
+
+
+def per_level(counts: Sequence[Sequence[int]]) -> str:
+    accepted = np.concatenate([own[:-1] for own in counts]) - 1  # the end of an answer cuts its last pass short
+    reached = [int((accepted >= level).sum()) for level in range(LEVELS + 1)]
+    return " | ".join(f"{reached[level + 1] / max(1, reached[level]):.2f}" for level in range(LEVELS))
+
+
+def learn(vlm: mm.VLM, spec: str, photos: Sequence[Path], given: argparse.Namespace, options: dict[str, Any]) -> None:
+    """The last quarter is then decoded again with the weights as they were. `mmdecode run` takes the same steps."""
+    began, learner = now(), OnlineLearner(resolve(spec), vlm.adapter)
+    call, quarter = Call(vlm.adapter, methods=learner.methods, **options), len(photos) // 4
+    for _ in call.run(call.ask(photo, given.prompt, seed=0) for photo in photos[:-quarter]):
+        learner.learn()
+    share = learner.seconds / (now() - began)
+    before, after = (
+        per_pass(tokens_by_pass(Call(vlm.adapter, methods=own, **options), photos[-quarter:], given.prompt))
+        for own in (spec, learner.methods)
+    )
+    print(f"| {spec} | {before} | {after} | {share:.1%} | {learner.adopted} of {learner.adopted + learner.rejected} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=["levels", "passes", "learn"])
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("--with", dest="sets", action="append", required=True, metavar="SPEC[+SPEC]")
+    parser.add_argument("--table", type=Path, default=Path("table.json"), help="for `warm`, as in benchmarks.decode")
+    parser.add_argument("--count", type=int, default=24)
+    parser.add_argument("--prompt", default=PROMPT)
+    parser.add_argument("--temperature", type=float, action="append", help="repeatable; by default 0")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    given = parser.parse_args()
+    photos = sorted(given.photos.glob("*.jpg"))[1 : given.count + 1]
+    vlm, memory = mm.load(given.model, device="cpu"), EncoderCache()
+
+    for temperature in given.temperature or [0.0]:
+        print(f"\nTemperature {temperature}")
+        options = {"max_side": SIDE, "max_new_tokens": TOKENS, "temperature": temperature, "memory": memory}
+        for spec in given.sets:
+            if given.part == "learn":
+                learn(vlm, spec, photos, given, options)
+                continue
+            call = Call(vlm.adapter, methods=maker(spec, given.table)(), batch_size=1, **options)
+            counts = tokens_by_pass(call, photos, given.prompt)
+            print(f"| {spec} | {per_level(counts) if given.part == 'levels' else per_pass(counts)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
