@@ -1,14 +1,16 @@
-"""What drafters get right, on one tile and 128 tokens. Only `learn` reads a clock.
+"""Drafters against our plain decoding, on one tile and 128 tokens.
 
+speed    decoding with each --with against no method, in turns, on images that are encoded beforehand
 levels   for each --with, how often a chain's guess at each level is accepted once the levels above it were
 passes   tokens per pass of each --with, whose drafters keep learning from photo to photo
 learn    the same for a run's last quarter, with and without --learn, and the share of the time that learning took
 
-Give the drafters a size, such as `msd:path=drafter,nodes=5,top_k=1` for `levels`.
+Except for `speed`, give the drafters a size, such as `msd:path=drafter,nodes=5,top_k=1` for `levels`.
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ import numpy as np
 import mmdecode as mm
 from benchmarks.captions import PROMPT, SIDE, TOKENS
 from benchmarks.decode import maker
-from benchmarks.timing import now
+from benchmarks.timing import interleave, machine, now, ratio
 from mmdecode.api.call import Call
 from mmdecode.api.specs import resolve
 from mmdecode.core.encoder_cache import EncoderCache
@@ -51,6 +53,44 @@ def per_level(counts: Sequence[Sequence[int]]) -> str:
     return " | ".join(f"{reached[level + 1] / max(1, reached[level]):.2f}" for level in range(LEVELS))
 
 
+def accuracy(
+    vlm: mm.VLM, spec: str, photos: Sequence[Path], given: argparse.Namespace, options: dict[str, Any]
+) -> None:
+    call = Call(vlm.adapter, methods=maker(spec, given.table)(), batch_size=1, **options)
+    counts = tokens_by_pass(call, photos, given.prompt)
+    print(f"| {spec} | {per_level(counts) if given.part == 'levels' else per_pass(counts)} |", flush=True)
+
+
+def speed(vlm: mm.VLM, photos: Sequence[Path], batch: int, given: argparse.Namespace, options: dict[str, Any]) -> None:
+    """The first batch warms up, and is where the drafters first learn what this batch size costs."""
+
+    def decode(make: Callable[[], list[Any]], group: Sequence[Path]) -> list[mm.Answer]:
+        return vlm.ask_many(
+            group, given.prompt, methods=make(), seed=photos.index(group[0]), batch_size=batch, **options
+        )
+
+    def seconds(answers: Sequence[mm.Answer]) -> float:
+        return max(own.stats.seconds for own in answers) - max(own.stats.first_token_seconds for own in answers)
+
+    makers = {"no method": list, **{spec: maker(spec, given.table) for spec in given.sets}}
+    first, *groups = [photos[start : start + batch] for start in range(0, len(photos) - batch + 1, batch)]
+    timings = interleave(
+        {name: partial(decode, make) for name, make in makers.items()}, groups[: given.rounds], [first]
+    )
+    runs = {name: [answers for _, answers in own] for name, own in timings.items()}
+    plain = [answer.tokens for answers in runs["no method"] for answer in answers]
+    for name, own in runs.items():
+        answers = [answer for answers in own for answer in answers]
+        tokens = sum(answer.stats.new_tokens - 1 for answer in answers)
+        cells = [
+            f"{1e3 * sum(map(seconds, own)) / tokens:.1f} ms",
+            ratio([*map(seconds, runs["no method"])], [*map(seconds, own)]),
+            f"{tokens / sum(answer.stats.passes - 1 for answer in answers):.2f} per pass",
+            f"{sum(answer.tokens == theirs for answer, theirs in zip(answers, plain, strict=True))} of {len(plain)} same",
+        ]
+        print(f"| {batch} | {name} | {' | '.join(map(str, cells))} |", flush=True)
+
+
 def learn(vlm: mm.VLM, spec: str, photos: Sequence[Path], given: argparse.Namespace, options: dict[str, Any]) -> None:
     """The last quarter is then decoded again with the weights as they were. `mmdecode run` takes the same steps."""
     began, learner = now(), OnlineLearner(resolve(spec), vlm.adapter)
@@ -67,28 +107,30 @@ def learn(vlm: mm.VLM, spec: str, photos: Sequence[Path], given: argparse.Namesp
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["levels", "passes", "learn"])
+    parser.add_argument("part", choices=["speed", "levels", "passes", "learn"])
     parser.add_argument("photos", type=Path)
     parser.add_argument("--with", dest="sets", action="append", required=True, metavar="SPEC[+SPEC]")
     parser.add_argument("--table", type=Path, default=Path("table.json"), help="for `warm`, as in benchmarks.decode")
     parser.add_argument("--count", type=int, default=24)
+    parser.add_argument("--batch", type=int, action="append", help="for speed; repeatable; by default 1")
+    parser.add_argument("--rounds", type=int, default=10, help="for speed: the most batches to time")
     parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--temperature", type=float, action="append", help="repeatable; by default 0")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     given = parser.parse_args()
     photos = sorted(given.photos.glob("*.jpg"))[1 : given.count + 1]
     vlm, memory = mm.load(given.model, device="cpu"), EncoderCache()
+    print(machine())
 
     for temperature in given.temperature or [0.0]:
         print(f"\nTemperature {temperature}")
         options = {"max_side": SIDE, "max_new_tokens": TOKENS, "temperature": temperature, "memory": memory}
-        for spec in given.sets:
-            if given.part == "learn":
-                learn(vlm, spec, photos, given, options)
-                continue
-            call = Call(vlm.adapter, methods=maker(spec, given.table)(), batch_size=1, **options)
-            counts = tokens_by_pass(call, photos, given.prompt)
-            print(f"| {spec} | {per_level(counts) if given.part == 'levels' else per_pass(counts)} |", flush=True)
+        if given.part == "speed":
+            for batch in given.batch or [1]:
+                speed(vlm, photos, batch, given, options)
+        else:
+            for spec in given.sets:
+                (learn if given.part == "learn" else accuracy)(vlm, spec, photos, given, options)
 
 
 if __name__ == "__main__":

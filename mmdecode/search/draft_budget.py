@@ -189,4 +189,4 @@ class DraftBudget:
         if plain := bet.costs.plain:
             # A step without guesses is a plain one, however long it happened to take.
             steps = (seconds / plain if bet.drafted else 1.0) + bet.drafting_seconds / plain
-            bet.ledger.note_saving(1 + accepted / rows - steps)
+            bet.ledger.note_saving(1 + accepted / rows - steps, 1 + bet.ledger.trust * bet.expected / rows - steps)

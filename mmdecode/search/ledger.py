@@ -10,10 +10,12 @@ from mmdecode.search.costs import Costs
 MAX_NODES = 64  # per tree, when the size is chosen automatically
 _FIRST_LIMIT, _LEAST_LIMIT = 15, 7  # guesses to ask for
 _DECAY = 0.95  # per step, of what is known about how far the drafters' probabilities can be trusted
+_PRIOR = 3.0  # tokens' worth of evidence that they can
 _FADE = 0.005  # per step without a draft, of that distrust
 
 # Time is counted in plain steps.
 _SAVINGS = 16  # that drafting may lose again, since its gains come in bursts
+_PATIENCE = 4  # that may be lost to bad luck, while the drafts still promise a gain
 _STAKE = 0.01  # the share of all time that may go into trying drafters that keep losing
 _FIRST_REST = 8  # times what was lost
 _LONGEST_REST = 2048
@@ -24,7 +26,7 @@ _known: WeakKeyDictionary[Costs, dict[Hashable, Ledger]] = WeakKeyDictionary()
 class Ledger:
     def __init__(self) -> None:
         self._limit = _FIRST_LIMIT
-        self._expected = self._accepted = 1.0  # running sums of tokens
+        self._expected = self._accepted = _PRIOR  # running sums of tokens
         self._profit = 0.0  # the time that drafting has saved
         self._rest = 0  # steps still to go without drafting
         self._pause = 0  # how long the last rest was
@@ -54,11 +56,11 @@ class Ledger:
         if expected is None:  # distrust fades, or it would keep the drafters from ever proving themselves
             self._accepted += _FADE * (self._expected - self._accepted)
         else:
-            self._expected = _DECAY * self._expected + expected + 0.05
-            self._accepted = _DECAY * self._accepted + accepted + 0.05
+            self._expected = _DECAY * self._expected + expected + (1 - _DECAY) * _PRIOR
+            self._accepted = _DECAY * self._accepted + accepted + (1 - _DECAY) * _PRIOR
 
-    def note_saving(self, saved: float) -> None:
-        """Once drafting has lost a whole step's time, rest."""
+    def note_saving(self, saved: float, promised: float) -> None:
+        """Once drafting has lost a whole step's time, rest. `promised` is what a step like this saves on average."""
         if self._rest:
             self._rest = max(0, self._rest - 1)  # another thread may have counted too
         elif self._entry is None:
@@ -68,7 +70,7 @@ class Ledger:
             self._profit = min(self._profit + saved, _SAVINGS)
             if self._profit > 1:
                 self._pause = 0
-            elif self._profit < -1:
+            elif self._profit < (-_PATIENCE if promised > 0 else -1):
                 self._begin_rest(lost=self._entry - self._profit)
 
     def _begin_rest(self, lost: float) -> None:

@@ -25,8 +25,8 @@ from mmdecode.search.draft_budget import DraftBudget
 from mmdecode.search.validity import NAN, no_token, read_tokens
 
 
-def position_noise(places: Sequence[tuple[RequestState, int]], width: int, device: torch.device) -> Tensor:
-    """[places, width] Gumbel noise. It is made once per row and output position, for drafters and sampler alike."""
+def position_noise(places: Sequence[tuple[RequestState, int]], width: int, device: torch.device) -> list[Tensor]:
+    """Gumbel noise [width] for each row and output position. It is made once, for drafters and sampler alike."""
     made = {row: row.own("noise", dict[int, Tensor]) for row, _ in places}
     missing = [(row, position) for row, position in dict.fromkeys(places) if len(made[row].get(position, ())) < width]
     if missing:
@@ -36,11 +36,12 @@ def position_noise(places: Sequence[tuple[RequestState, int]], width: int, devic
     for row, vectors in made.items():
         for position in [position for position in vectors if position < row.trunk]:
             del vectors[position]
-    return torch.stack([made[row][position][:width].to(device) for row, position in places])
+    return [made[row][position][:width].to(device) for row, position in places]
 
 
 def _noise_at(picks: Sequence[Pick], like: Tensor) -> Tensor:
-    return position_noise([(row, row.position(node)) for row, node in picks], like.shape[1], like.device)
+    places = [(row, row.position(node)) for row, node in picks]
+    return torch.stack(position_noise(places, like.shape[1], like.device))
 
 
 class _Verification:

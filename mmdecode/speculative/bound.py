@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.host import send
 from mmdecode.core.model import Adapter, ForwardContext, Rotary, Runtime
+from mmdecode.runner.kernels.drafter import FusedDrafter
 from mmdecode.runner.kernels.fused import FusedLayers
-from mmdecode.runner.kernels.linears import PLAIN, best_kernel, fuse
+from mmdecode.runner.kernels.linears import INT8, PLAIN, best_kernel, fuse
 from mmdecode.runner.tuned import TunedLayer
 from mmdecode.speculative.checkpoint import Checkpoint
-from mmdecode.speculative.network import DraftNetwork
+from mmdecode.speculative.network import DraftNetwork, Network
 from mmdecode.speculative.target_states import head_rows, table_rows
+
+ROUNDS = True  # a fused drafter's weights to 8 bits, which halves what a level reads and hardly changes a guess
 
 
 class DraftRuntime(Runtime):
@@ -33,15 +36,15 @@ class DraftRuntime(Runtime):
 
     def load(self, network: DraftNetwork, kernel: str) -> None:
         self.network = network
-        self._layers = [TunedLayer(layer, kernel) for layer in network.layers]
-        self._fused = [layer.fused and FusedLayers([layer.fused]) for layer in self._layers]
+        self.layers = [TunedLayer(layer, kernel) for layer in network.layers]
+        self._fused = [layer.fused and FusedLayers([layer.fused]) for layer in self.layers]
         self.gathers = not all(self._fused)
 
     def layer(self, index: int, hidden: Tensor, context: ForwardContext, wanted: Tensor | None = None) -> Tensor:
         """With `wanted`, the output at only those tokens."""
         if (fused := self._fused[index]) and self.depth == 1 and (metadata := context.fusable(index)):
             return fused(range(1), hidden, metadata)
-        layer = self._layers[index]
+        layer = self.layers[index]
         residual, normed = (None if index else self.network.enter(hidden)) or (hidden, layer.input_norm(hidden))
         mixed = layer.attend_normed(index, normed, context)
         if wanted is not None:
@@ -79,6 +82,11 @@ def _pack_linears(module: nn.Module, kernel: str) -> None:
             _pack_linears(child, kernel)
 
 
+def _is_fusable(checkpoint: Checkpoint) -> bool:
+    """Those that `train-drafter` makes. Any other is for a model so large that Python's share is small."""
+    return type(checkpoint.network) is Network and bool(checkpoint.network.layers) and checkpoint.vocabulary is not None
+
+
 def embedder(checkpoint: Checkpoint, target: VisionAdapter) -> Tensor | None:
     """The drafter's own embedding table, if the target's will not do."""
     return checkpoint.embeddings if checkpoint.needs_own_embeddings(target) else None
@@ -100,6 +108,9 @@ class BoundDrafter(Adapter):
         self.ids = None if checkpoint.vocabulary is None else checkpoint.vocabulary.to(like.device)
         self.table = None if (table := embedder(checkpoint, target)) is None else table.to(like)
         self._kernel = best_kernel() if like.is_cpu and like.dtype == torch.float32 else PLAIN
+        self._fuses = self._kernel == "native" and _is_fusable(checkpoint)
+        if self._fuses and ROUNDS:
+            self._kernel = INT8
         self._runtime: DraftRuntime | None = None
         self._trimmed: Callable[[Tensor], Tensor] | None = None
         if checkpoint.vocabulary is not None and checkpoint.network.predicts_states:
@@ -125,6 +136,12 @@ class BoundDrafter(Adapter):
             self._runtime.load(self.network, self._kernel)
         if self._kernel != PLAIN:
             _pack_linears(self.network, self._kernel)
+        self.fused = self._fused(self._runtime) if self._fuses else None
+
+    def _fused(self, runtime: DraftRuntime) -> FusedDrafter | None:
+        network: Any = self.network
+        layer = runtime.layers[0].fused
+        return layer and FusedDrafter(network.fc.product, layer, self.head, network.rotary(), digits=1)
 
     @property
     def head(self) -> Any:

@@ -122,7 +122,8 @@ class Following(Proposer):
             raise UnsupportedError(
                 f"{method.name}'s small model cannot score trees: {obstacle}. Use another small model, or NGram."
             ) from None
-        self.grower = LevelGrower(TreeBounds(method.depth, method.top_k, thrifty=not is_sized(engine)))
+        bounds = TreeBounds(method.depth, method.top_k, thrifty=not is_sized(engine))
+        self.grower = LevelGrower(bounds, self.small.device)
         self.reputation = outline(method) if is_plain(method.model) else None
         self._price = 0.0  # of the small model's first token for an image, as a share of the target's
         if isinstance(small := self.small, VisionAdapter):

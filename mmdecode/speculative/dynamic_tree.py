@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from mmdecode.core.context import MethodContext
 from mmdecode.core.drafts import Guess
-from mmdecode.core.host import read_with_indices, top
 from mmdecode.core.method import Drafter
 from mmdecode.core.state import RequestState
-from mmdecode.speculative.odds import SHARPNESS, as_chosen
+from mmdecode.runner.kernels.linears import best_kernel
+from mmdecode.speculative.odds import likeliest
 
 T = TypeVar("T")
 
@@ -62,6 +63,11 @@ class TreeBounds:
     confidence: float = 0.0  # a node whose own odds are lower is a leaf
 
     @property
+    def most_tips(self) -> int:
+        """That one row's tree can have below its root."""
+        return (self.depth - 1) * self.width
+
+    @property
     def faint(self) -> float:
         return FAINT if self.thrifty else 0.0
 
@@ -69,8 +75,9 @@ class TreeBounds:
 class LevelGrower:
     """EAGLE-2's dynamic tree: expand the likeliest nodes of each level, then keep the best of all."""
 
-    def __init__(self, bounds: TreeBounds) -> None:
+    def __init__(self, bounds: TreeBounds, device: torch.device) -> None:
         self.bounds = bounds
+        self._has_kernel = device.type == "cpu" and best_kernel() == "native"
         self._level_seconds = 0.0  # a running mean
 
     def grow(
@@ -84,9 +91,8 @@ class LevelGrower:
                 break
             began = time.perf_counter()
             logits = levels.below(tips) if level else levels.roots()
-            scores = as_chosen([rows[tip.row] for tip in tips], [level] * len(tips), logits.float(), ids)
-            chances, columns = top((scores * SHARPNESS).softmax(-1), min(self.bounds.width, limit, scores.shape[1]))
-            children = read_with_indices(chances, columns if ids is None else ids[columns])
+            count = min(self.bounds.width, limit)
+            children = likeliest([rows[tip.row] for tip in tips], level, logits, ids, count, self._has_kernel)
             least = _WORTH_A_ROW if self.bounds.thrifty and logits.is_cpu else 0.0
             tips = self._hang(tips, *children, nodes, limit, least)
             if level:  # the first also reads the accepted tokens

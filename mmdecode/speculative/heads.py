@@ -15,7 +15,7 @@ from mmdecode.core.drafts import Guess
 from mmdecode.core.host import send, top
 from mmdecode.core.state import RequestState
 from mmdecode.speculative.dynamic_tree import TreeBounds, best_first
-from mmdecode.speculative.odds import SHARPNESS, as_chosen
+from mmdecode.speculative.odds import SHARPNESS, chances_of
 
 HeadsKind = Literal["none", "medusa", "flash", "hydra"]
 
@@ -92,8 +92,8 @@ class HeadsGrower:
         levels = min(self.heads.levels, bounds.depth, limit)
         logits = self.head(torch.stack([self.heads(states, level) for level in range(levels)], 1).flatten(0, 1))
         each_row = [row for row in rows for _ in range(levels)]
-        scores = SHARPNESS * as_chosen(each_row, [*range(levels)] * len(rows), logits.float(), self.ids)
-        chances, columns = top(scores.softmax(-1), min(_CANDIDATES, scores.shape[1]))
+        all_chances = chances_of(each_row, [*range(levels)] * len(rows), logits, self.ids)
+        chances, columns = top(all_chances, min(_CANDIDATES, logits.shape[1]))
         chances, columns = (own.unflatten(0, (len(rows), levels)) for own in (chances, columns))
 
         odds = self._after_each_parent(states, rows, chances, columns)  # [rows, levels, parents, children]

@@ -88,7 +88,8 @@ class _Rehearsing(Proposer):
     def __init__(self, method: SelfDraft, engine: MethodContext) -> None:
         self.rehearsal: Rehearsal = engine.rehearsal
         self.layers = method.layers(engine.adapter.depth)
-        self.grower = LevelGrower(TreeBounds(method.depth, width=1, confidence=method.confidence))
+        bounds = TreeBounds(method.depth, width=1, confidence=method.confidence)
+        self.grower = LevelGrower(bounds, engine.adapter.device)
         self.reputation = outline(method)
 
     def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:

@@ -185,10 +185,10 @@ INLINE void position(const Layer *l, const Step *s, int64_t token, int64_t head,
     rotate(x, s->cos + token * d, s->sin + token * d, y, d);
 }
 
-static void run_layer(const Layer *l, const Step *s, float *hidden, int64_t layer) {
+static void run_layer(const Layer *l, const Step *s, float *hidden, int64_t layer, int digits) {
     const int64_t d = l->head_size, heads = l->heads, kv = l->kv_heads;
     const Room r = room_of(l, s);
-    project(l, s, hidden, r.qkv, EXACT_DIGITS);
+    project(l, s, hidden, r.qkv, digits);
     FOR_SHARE(job, s->tokens * (heads + kv)) {
         const int64_t t = job / (heads + kv), h = job % (heads + kv);
         float *x = r.qkv + t * l->qkv.outputs + h * d, *y = r.queries + (t * heads + h) * d;
@@ -201,7 +201,7 @@ static void run_layer(const Layer *l, const Step *s, float *hidden, int64_t laye
     }
     omp.barrier();
     attend_all(l, s, layer, r.queries, r.mixed, r.weights);
-    feed_forward(l, s, hidden, r.mixed, EXACT_DIGITS);
+    feed_forward(l, s, hidden, r.mixed, digits);
 }
 
 typedef struct {
@@ -213,7 +213,7 @@ typedef struct {
 
 static void layers_share(void *call) {
     const LayersCall *c = call;
-    for (int64_t i = 0; i < c->count; i++) run_layer(c->layers + i, c->step, c->hidden, c->first + i);
+    for (int64_t i = 0; i < c->count; i++) run_layer(c->layers + i, c->step, c->hidden, c->first + i, EXACT_DIGITS);
 }
 
 /* `count` layers in a row, on `hidden` [tokens][size] in place. `first` counts from the step's first layer. */

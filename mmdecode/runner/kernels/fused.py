@@ -99,7 +99,7 @@ class FusedLayers:
         if any(part.dtype != torch.float32 or not part.is_cpu for part in (hidden, *tables)):
             raise UnsupportedError("The decoder's input is not float32 like its layers. Use runtime='portable'.")
         lanes = np.array(
-            [_lane(slot.pool.store, slot.lane, group.layers.start - slot.pool.layers.start) for slot in group.slots]
+            [lane_of(slot.pool.store, slot.lane, group.layers.start - slot.pool.layers.start) for slot in group.slots]
         )
         last_seen = metadata.visible.shape[1] - 1 - metadata.visible[:, ::-1].argmax(1)
         places = np.column_stack([lanes[metadata.packing.item], group.entries, last_seen])
@@ -111,7 +111,7 @@ class FusedLayers:
         return step, [places, *tables, scratch]
 
 
-def _lane(store: Tensor, lane: int, layer: int) -> tuple[int, int, int, int]:
+def lane_of(store: Tensor, lane: int, layer: int) -> tuple[int, int, int, int]:
     """The address of a lane's keys in a layer, and the floats to the next layer, to its values and to the next head."""
     to_layer, to_values, to_lane, to_head, _, _ = store.stride()
     return store.data_ptr() + store.itemsize * (layer * to_layer + lane * to_lane), to_layer, to_values, to_head

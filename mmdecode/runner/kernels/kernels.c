@@ -5,5 +5,6 @@
  */
 #include "checksum.h"
 #include "decoder.h"
+#include "drafter.h"
 #include "encoder.h"
 #include "int8_attention.h"

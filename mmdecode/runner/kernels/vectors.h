@@ -12,6 +12,7 @@
 #define ODD 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
 #define WIDEN(p) ((vec)_mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p))))
 #define X86(name) _mm512_##name
+#define ANY(mask) _mm512_test_epi32_mask((__m512i)(mask), (__m512i)(mask))
 typedef __m512i xvec;
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #include <immintrin.h>
@@ -21,6 +22,7 @@ typedef __m512i xvec;
 #define ODD 1, 3, 5, 7, 9, 11, 13, 15
 #define WIDEN(p) ((vec)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p))))
 #define X86(name) _mm256_##name
+#define ANY(mask) _mm256_movemask_ps((__m256)(mask))
 typedef __m256i xvec;
 #else
 #error "these kernels need AVX2 or AVX-512"
