@@ -56,7 +56,7 @@ def per_level(counts: Sequence[Sequence[int]]) -> str:
 def accuracy(
     vlm: mm.VLM, spec: str, photos: Sequence[Path], given: argparse.Namespace, options: dict[str, Any]
 ) -> None:
-    call = Call(vlm.adapter, methods=maker(spec, given.table)(), batch_size=1, **options)
+    call = Call(vlm.adapter, methods=maker(spec, given.table)(), batch_size=given.batch[0], **options)
     counts = tokens_by_pass(call, photos, given.prompt)
     print(f"| {spec} | {per_level(counts) if given.part == 'levels' else per_pass(counts)} |", flush=True)
 
@@ -82,11 +82,12 @@ def speed(vlm: mm.VLM, photos: Sequence[Path], batch: int, given: argparse.Names
     for name, own in runs.items():
         answers = [answer for answers in own for answer in answers]
         tokens = sum(answer.stats.new_tokens - 1 for answer in answers)
+        same = sum(answer.tokens == theirs for answer, theirs in zip(answers, plain, strict=True))
         cells = [
             f"{1e3 * sum(map(seconds, own)) / tokens:.1f} ms",
             ratio([*map(seconds, runs["no method"])], [*map(seconds, own)]),
             f"{tokens / sum(answer.stats.passes - 1 for answer in answers):.2f} per pass",
-            f"{sum(answer.tokens == theirs for answer, theirs in zip(answers, plain, strict=True))} of {len(plain)} same",
+            f"{same} of {len(plain)} the same",
         ]
         print(f"| {batch} | {name} | {' | '.join(map(str, cells))} |", flush=True)
 
@@ -112,12 +113,13 @@ def main() -> None:
     parser.add_argument("--with", dest="sets", action="append", required=True, metavar="SPEC[+SPEC]")
     parser.add_argument("--table", type=Path, default=Path("table.json"), help="for `warm`, as in benchmarks.decode")
     parser.add_argument("--count", type=int, default=24)
-    parser.add_argument("--batch", type=int, action="append", help="for speed; repeatable; by default 1")
+    parser.add_argument("--batch", type=int, action="append", help="by default 1; repeatable for speed")
     parser.add_argument("--rounds", type=int, default=10, help="for speed: the most batches to time")
     parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--temperature", type=float, action="append", help="repeatable; by default 0")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     given = parser.parse_args()
+    given.batch = given.batch or [1]
     photos = sorted(given.photos.glob("*.jpg"))[1 : given.count + 1]
     vlm, memory = mm.load(given.model, device="cpu"), EncoderCache()
     print(machine())
@@ -126,7 +128,7 @@ def main() -> None:
         print(f"\nTemperature {temperature}")
         options = {"max_side": SIDE, "max_new_tokens": TOKENS, "temperature": temperature, "memory": memory}
         if given.part == "speed":
-            for batch in given.batch or [1]:
+            for batch in given.batch:
                 speed(vlm, photos, batch, given, options)
         else:
             for spec in given.sets:

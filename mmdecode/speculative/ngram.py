@@ -22,8 +22,13 @@ _SHARPNESS = 1.5  # of their probabilities
 _LEAST_SHARE, _LEAST_SAMPLED_SHARE = 0.04, 0.01  # of a candidate that is learnt
 _UNVISITED = 0.4  # weight of a node that was scored but not reached, whose context the model did not choose
 _RACERS = 16  # followers whose noise is looked at, and that are recycled per node, when sampling
-_NOISY_SHARPNESS = 1.2
-_OTHERS_LUCK = 2.0  # the noise of all other tokens together, as a factor of their probability
+# A table is far less sure of a sample than its counts say. These were fitted on SmolVLM's captions at temperature 1.
+_ODDS_POWER, _NOISE_POWER = 1.3, 0.55
+_SURPRISE, _UNSEEN_WEIGHT = (
+    0.2,
+    10.0,
+)  # the weight of all other tokens: a constant, and a factor of what is left to them
+_TRUST, _SAMPLED_TRUST = 0.5, 0.9  # in the candidates, against the token that was emitted
 _PROMPT_TOKENS = 2048  # of the prompt's end, looked up like generated text
 
 
@@ -80,9 +85,10 @@ Noise = Callable[[int, int], float]  # the sampler's, by a guess's level and tok
 
 def under_noise(odds: Sequence[tuple[float, int]], noise: Callable[[int], float]) -> list[tuple[float, int]]:
     """The odds of winning the sampler's race, whose noise is known for these tokens, and not for all the others."""
-    weights = [((chance * math.exp(noise(token))) ** _NOISY_SHARPNESS, token) for chance, token in odds[:_RACERS]]
-    others = max(0.0, 1 - sum(chance for chance, _ in odds[:_RACERS]))
-    total = sum(weight for weight, _ in weights) + (_OTHERS_LUCK * others) ** _NOISY_SHARPNESS
+    racers = odds[:_RACERS]
+    weights = [(chance**_ODDS_POWER * math.exp(_NOISE_POWER * noise(token)), token) for chance, token in racers]
+    left = max(0.0, 1 - sum(chance for chance, _ in racers))
+    total = sum(weight for weight, _ in weights) + _SURPRISE + _UNSEEN_WEIGHT * left
     return sorted(((weight / total, token) for weight, token in weights), reverse=True)
 
 
@@ -140,9 +146,10 @@ class _Lookup(Proposer):
         for row in rows:
             path = verdict.paths[row] or [TRUNK]
             first = len(row.tokens) - len(path)
+            # The raw candidates know nothing of guides. A sample, though, says little of the next time.
+            trust = _SAMPLED_TRUST if row.request.sample else _TRUST
             for index, node in enumerate(path, first):
-                # What was emitted outweighs the raw candidates, which know nothing of guides or sampling.
-                weights = {token: share / 2 for token, share in candidates.pop(Pick(row, node), {}).items()}
+                weights = {token: trust * share for token, share in candidates.pop(Pick(row, node), {}).items()}
                 weights[row.tokens[index]] = weights.get(row.tokens[index], 0) + 1 - sum(weights.values())
                 self._learn(self._history(row, index), weights, 0)
         for (row, node), shares in candidates.items():

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 import mmdecode as mm
 from mmdecode.adapters import adapt
 from mmdecode.core import noise
-from mmdecode.speculative import heads
+from mmdecode.speculative import bound, heads
 from mmdecode.speculative.checkpoint import Checkpoint, signature
 from mmdecode.speculative.network import Network, Shape
 from mmdecode.speculative.predicting import Predicting
@@ -46,6 +46,7 @@ def slow_logits(kind, reference, seen, path):
 @pytest.mark.parametrize("kind", ["medusa", "flash", "hydra"])
 def test_the_tree_holds_the_likeliest_paths_of_a_slow_version(kind, temperature, tmp_path, monkeypatch):
     monkeypatch.setattr(heads, "_CANDIDATES", len(IDS))
+    monkeypatch.setattr(bound, "ROUNDS", False)
     (model, processor), reference = tiny.shared("llava"), saved(kind, tmp_path)
     questions, drafts = tiny.QUESTIONS[:2], drafts_of(Predicting, monkeypatch)
     options = {"max_new_tokens": 4, "temperature": temperature, "seed": [0, 1]}
