@@ -12,11 +12,12 @@ _LONGEST_WORD = 400  # room for any usual path
 _LONGEST_LIST = 12  # of names to choose from
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DATA_URL = re.compile(r"(data:[\w/+.;=-]{1,60},)[^\s'\"]{40,}")
+_HUB_TOKEN = re.compile(r"(token\W{1,4}hf_)\w+")  # in a spec that is quoted back
 
 
 def shorten(message: str) -> str:
     """`message` without the middle of whatever is huge in it. Its ends say what went wrong and what to do."""
-    message = _DATA_URL.sub(r"\1...", message)
+    message = _HUB_TOKEN.sub(r"\1...", _DATA_URL.sub(r"\1...", message))
     message = re.sub(r"\S+", lambda word: _without_middle(word[0], _LONGEST_WORD), message)
     return _without_middle(message, _LONGEST_MESSAGE)
 

@@ -26,6 +26,10 @@ def written_settings(method: Any) -> list[str]:
     return names
 
 
+def has_secret(method: Any) -> bool:
+    return any(item.metadata == SECRET and getattr(method, item.name) for item in settings(type(method)))
+
+
 def is_plain(value: object) -> bool:
     """Whether `show` writes the value itself, and not only its type."""
     if isinstance(value, tuple | list | range):

@@ -257,6 +257,8 @@ class _Run:
     def _end_learning(self, worker: Worker, bar: tqdm[Any]) -> None:
         if (learner := worker.learner) is None or self.team.rank:
             return
+        if learner.lacked_memory:
+            bar.write("The drafter stopped learning for lack of memory.", file=sys.stderr)
         if self.settings.progress:
             trials = learner.adopted + learner.rejected
             outcome = f"its new weights won {learner.adopted} of {trials} trials"

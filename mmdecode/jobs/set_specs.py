@@ -11,7 +11,7 @@ from typing import Any
 from mmdecode.api import specs, sweeps
 from mmdecode.api.splitting import split_settings, unquote
 from mmdecode.core.method import Method
-from mmdecode.core.notation import is_plain
+from mmdecode.core.notation import has_secret, is_plain
 from mmdecode.errors import MMDecodeError, require, unknown
 
 Part = str | Method | Mapping[str, Any]
@@ -57,7 +57,7 @@ def parse_sets(sets: Sets, known: Mapping[str, type]) -> Iterator[tuple[str, lis
                     _refuse_answer_file(piece)
                     (method,) = [specs.parse(piece)] if isinstance(piece, str) else specs.resolve([piece])
                     methods.append(method)
-                    names.append(piece.strip() if isinstance(piece, str) else _short(method))
+                    names.append(piece.strip() if isinstance(piece, str) and not has_secret(method) else _short(method))
         yield str(given or "+".join(names)), methods, options
 
 

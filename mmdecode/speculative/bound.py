@@ -20,7 +20,7 @@ from mmdecode.speculative.checkpoint import Checkpoint
 from mmdecode.speculative.network import DraftNetwork, Network
 from mmdecode.speculative.target_states import head_rows, table_rows
 
-ROUNDS = True  # a fused drafter's weights to 8 bits, which halves what a level reads and hardly changes a guess
+USES_INT8 = True  # for a fused drafter's weights, which halves what a level reads and hardly changes a guess
 
 
 class DraftRuntime(Runtime):
@@ -87,7 +87,7 @@ def _is_fusable(checkpoint: Checkpoint) -> bool:
     return type(checkpoint.network) is Network and bool(checkpoint.network.layers) and checkpoint.vocabulary is not None
 
 
-def embedder(checkpoint: Checkpoint, target: VisionAdapter) -> Tensor | None:
+def own_table(checkpoint: Checkpoint, target: VisionAdapter) -> Tensor | None:
     """The drafter's own embedding table, if the target's will not do."""
     return checkpoint.embeddings if checkpoint.needs_own_embeddings(target) else None
 
@@ -106,10 +106,10 @@ class BoundDrafter(Adapter):
         self.device, self.dtype, self.vocabulary = like.device, like.dtype, target.vocabulary
         self.depth = len(checkpoint.network.layers)
         self.ids = None if checkpoint.vocabulary is None else checkpoint.vocabulary.to(like.device)
-        self.table = None if (table := embedder(checkpoint, target)) is None else table.to(like)
+        self.table = None if (table := own_table(checkpoint, target)) is None else table.to(like)
         self._kernel = best_kernel() if like.is_cpu and like.dtype == torch.float32 else PLAIN
         self._fuses = self._kernel == "native" and _is_fusable(checkpoint)
-        if self._fuses and ROUNDS:
+        if self._fuses and USES_INT8:
             self._kernel = INT8
         self._runtime: DraftRuntime | None = None
         self._trimmed: Callable[[Tensor], Tensor] | None = None

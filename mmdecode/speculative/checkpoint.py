@@ -64,7 +64,7 @@ class Checkpoint:
             return f"its vocabulary has {tokens:,} tokens, and this model's {adapter.vocabulary:,}"
         if self.vocabulary is not None and int(self.vocabulary.max()) >= adapter.vocabulary:
             return "it drafts tokens that this model lacks"
-        if about.get("model_type") and not family.startswith(about["model_type"]):
+        if about.get("model_type") and not family.startswith(str(about["model_type"])):
             return f"this model's type is {family}"
         if not set(taps) <= set(range(adapter.depth + 1)):
             return f"it reads the states {', '.join(map(str, taps))}, and this model has {adapter.depth} layers"
@@ -116,14 +116,21 @@ class Checkpoint:
         rows, vocabulary = tensors.pop("signature"), tensors.pop("vocabulary", None)
         shape = Shape(**settings["shape"])
         require(vocabulary is not None or shape.draft_heads == "none", "its heads have no vocabulary")
-        return cls(_with_weights(lambda: Network(shape), tensors), rows, vocabulary, dict(settings["about"]))
+        require(vocabulary is None or _are_ids(vocabulary), "its vocabulary is no list of 64-bit token ids")
+        require(rows.ndim == 2 and rows.is_floating_point(), "its signature is no matrix")
+        return cls(_with_weights(lambda: Network(shape), tensors), rows.float(), vocabulary, dict(settings["about"]))
 
     @classmethod
     def _published(cls, found: published.Published) -> Checkpoint:
         network, table = _with_weights(found.make, found.weights), found.embeddings
+        network.rotary()(torch.zeros(1), torch.zeros(1, 1))  # its scaling is otherwise first read in mid-answer
         rows = None if table is None or found.about.get("own_embeddings") else table[_SIGNATURE].float()
         # MSD's and ViSpec's tables are frozen copies, and the target's own is used instead.
         return cls(network, rows, found.vocabulary, found.about, None if network.predicts_states else table)
+
+
+def _are_ids(ids: Tensor) -> bool:
+    return ids.dtype == torch.int64 and ids.ndim == 1 and len(ids) > 0 and bool(ids.min() >= 0)
 
 
 def _json(path: Path) -> Any:

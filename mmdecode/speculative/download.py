@@ -28,6 +28,9 @@ def locate(name: str, revision: str | None, token: str | None) -> Path:
     if os.path.isdir(folder):  # `Path.is_dir` raises for a name that is too long
         require(revision is None, f"The drafter {name!r} is a folder, which has no revisions. Leave revision out.")
         return folder
+    token = token.strip() if isinstance(token, str) else token  # one that was read from a file ends in a newline
+    is_sendable = not isinstance(token, str) or (token.isascii() and token.isprintable())
+    require(is_sendable, "The drafter's token holds characters that no token has.")
     folder = _download(name, [SETTINGS, WEIGHTS, CONFIG, SAFE_WEIGHTS], revision, token)
     if not any(folder.glob("*.safetensors")):  # many have their weights both ways
         folder = _download(name, [CONFIG, PICKLED_WEIGHTS], revision, token)

@@ -21,7 +21,7 @@ from mmdecode.runner.layers import LayerRunner
 from mmdecode.speculative.dynamic_tree import Tip
 from mmdecode.speculative.network import DraftNetwork
 
-Embed = Callable[[Sequence[int]], Tensor]
+EmbedTokens = Callable[[Sequence[int]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class RunnerLevels:
         self,
         runner: LayerRunner,
         network: DraftNetwork,
-        embed: Embed,
+        embed: EmbedTokens,
         head: Callable[[Tensor], Tensor],
         unread: Unread,
         contexts: Sequence[Tensor],
@@ -94,7 +94,13 @@ class FusedLevels:
     """The same with one native call per level, on the same cache. `nodes` is the most that a row's tree will hold."""
 
     def __init__(
-        self, runner: LayerRunner, drafter: FusedDrafter, embed: Embed, unread: Unread, nodes: int, has_heads: bool
+        self,
+        runner: LayerRunner,
+        drafter: FusedDrafter,
+        embed: EmbedTokens,
+        unread: Unread,
+        nodes: int,
+        has_heads: bool,
     ) -> None:
         self.drafter, self.embed = drafter, embed
         runner.cache.prepare({seq: count + nodes for seq, count in zip(unread.seqs, unread.counts, strict=True)})

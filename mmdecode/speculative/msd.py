@@ -3,9 +3,9 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 from weakref import WeakKeyDictionary
 
 import torch
@@ -58,6 +58,10 @@ class MSD(Drafter):
         require(self.depth >= 1 and self.top_k >= 1, "MSD's depth and top_k must be 1 or more.")
         require(self.layers is None or len(self.layers) > 0, "MSD's layers must list at least one.")
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, or another process, loads the weights for itself."""
+        return {item.name: getattr(self, item.name) for item in fields(self)}
+
     @property
     def size(self) -> int | None:
         return self.nodes
@@ -84,7 +88,7 @@ class MSD(Drafter):
         self.checkpoint.check(adapter, os.fspath(self.path))
 
     def taps(self, depth: int) -> Collection[int]:
-        return set(self.checkpoint.network.taps(depth)) - {depth}
+        return self.checkpoint.network.taps(depth)
 
     def prompt_taps(self, depth: int) -> Collection[int]:
         return {0, *self.checkpoint.network.taps(depth)}

@@ -24,10 +24,8 @@ _UNVISITED = 0.4  # weight of a node that was scored but not reached, whose cont
 _RACERS = 16  # followers whose noise is looked at, and that are recycled per node, when sampling
 # A table is far less sure of a sample than its counts say. These were fitted on SmolVLM's captions at temperature 1.
 _ODDS_POWER, _NOISE_POWER = 1.3, 0.55
-_SURPRISE, _UNSEEN_WEIGHT = (
-    0.2,
-    10.0,
-)  # the weight of all other tokens: a constant, and a factor of what is left to them
+_SURPRISE = 0.2  # the least weight of all other tokens together
+_UNSEEN_WEIGHT = 10.0  # times the probability that the table leaves to them
 _TRUST, _SAMPLED_TRUST = 0.5, 0.9  # in the candidates, against the token that was emitted
 _PROMPT_TOKENS = 2048  # of the prompt's end, looked up like generated text
 

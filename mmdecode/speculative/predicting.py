@@ -96,8 +96,10 @@ class Predicting(Proposer):
         return (self.drafter.head or self._whole_head)(self.drafter.network.before_head(states))
 
     def _embed(self, tokens: Sequence[int]) -> Tensor:
-        ids, table = send(tokens, self.drafter.device), self.drafter.table
-        return self.target.embed(ids, ids) if table is None else table[ids]
+        if self.drafter.table is not None:
+            return embed(torch.tensor(tokens), self.drafter.table, self.target)
+        ids = send(tokens, self.drafter.device)
+        return self.target.embed(ids, ids)
 
     def _levels(self, rows: Sequence[RequestState]) -> RunnerLevels | FusedLevels:
         self._read_prompts([row for row in rows if self.followed[row].prompt is not None])

@@ -46,6 +46,7 @@ def read(config: Config, tensors: Mapping[str, Tensor], taps: tuple[int, ...] | 
     if "layers.0.hidden_norm.weight" in weights:
         return _eagle3(config, weights, embeddings, taps)
     require(embeddings is not None, "it has no embed_tokens.weight, as MSD's and ViSpec's drafters do")
+    require(_scaling(config)["rope_type"] == "default", "it scales its rotary positions, which only EAGLE-3's may")
     make = _vispec(config, weights) if "imadpt.q" in weights else _msd(config)
     return Published(make, weights, embeddings, None, {"model": config.get("_name_or_path")})
 
@@ -126,6 +127,8 @@ def _eagle3(
         "own_embeddings": bool(config.get("embed_requires_grad")) or variant.target_size != shape.hidden_size,
     }
     require(embeddings is not None or not about["own_embeddings"], "its embed_tokens.weight is missing")
+    is_whole = embeddings is None or embeddings.shape == (target_tokens, shape.hidden_size)
+    require(is_whole, "its embed_tokens.weight does not have the sizes that its config names")
     return Published(partial(Eagle3, shape, variant), weights, embeddings, vocabulary, about)
 
 

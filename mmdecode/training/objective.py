@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core import noise
-from mmdecode.speculative.bound import DraftRuntime, embed, embedder
+from mmdecode.speculative.bound import DraftRuntime, embed, own_table
 from mmdecode.speculative.checkpoint import Checkpoint
 from mmdecode.speculative.heads import Heads
 from mmdecode.speculative.network import Slots, VisualMode
@@ -61,7 +61,7 @@ class Objective(nn.Module):
         self.ids = torch.arange(target.vocabulary) if checkpoint.vocabulary is None else checkpoint.vocabulary
         self.counts = torch.zeros(target.vocabulary, dtype=torch.long)  # of the emitted tokens
         self.target_head = nn.Buffer(head_rows(target, self.ids), persistent=False)
-        self._embed = partial(embed, table=embedder(checkpoint, target), target=target)
+        self._embed = partial(embed, table=own_table(checkpoint, target), target=target)
 
     def forward(self, samples: Sequence[Sample], key: int, unroll: bool = False) -> Tensor:
         """With `unroll`, a drafter without heads also learns to go on from its own output."""

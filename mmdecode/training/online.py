@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import random
 import time
 from collections import deque
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.method import Guide, Method
-from mmdecode.errors import require
+from mmdecode.errors import is_out_of_memory, require
 from mmdecode.speculative.checkpoint import Checkpoint
 from mmdecode.speculative.download import SETTINGS
 from mmdecode.speculative.msd import MSD
@@ -31,6 +32,7 @@ _REPLAYS = 6  # how often an answer may be learnt from, on average
 _KEPT_BYTES = 2**28  # of answers
 _RATE = 0.3  # times the hidden size
 _SOFTNESS = 0.5  # the emitted tokens are just what this run needs guessed
+_ORIGIN = "learnt_from"  # in a saved drafter's `about`
 _WARM_UP = 8  # steps
 
 
@@ -44,14 +46,17 @@ class OnlineLearner:
 
     def __init__(self, methods: Sequence[Method], target: VisionAdapter, folder: Path | None = None) -> None:
         given = check_learning(methods, folder)
-        given.check(target)
+        start = _resumed(given, folder) or given
+        start.check(target)
         self.target, self.folder = target, folder
-        self.drafter = given.fork()
-        network = given.checkpoint.network
+        self.drafter = start.fork()
+        network = start.checkpoint.network
         self._recorder = Recorder(() if network.predicts_states else network.taps(target.depth))
         self.methods = [*(self.drafter if method is given else method for method in methods), self._recorder]
         self.adopted = self.rejected = 0  # trials
         self.seconds = 0.0
+        self.lacked_memory = False  # it then learns no more
+        self._origin = os.fspath(given.path)
 
         self._began = OnlineLearner.clock()
         self._longest = 0.0  # of the latest pieces of work
@@ -65,21 +70,35 @@ class OnlineLearner:
         """As much as there is time for."""
         while (work := self._next_work()) and self._has_time():
             began = OnlineLearner.clock()
-            with torch.inference_mode(False), torch.enable_grad():
-                work()
+            self._do(work)
             took = OnlineLearner.clock() - began
             self.seconds += took
             self._longest = max(took, self._longest / 2)
         del self._recorder.samples[: -4 * _BATCH]  # answers may come faster than they can be learnt from
 
     def save(self) -> None:
-        if self.folder is not None:
-            self._with_weights(self._in_use).save(self.folder)
+        if self.folder is not None and (self.adopted or not (self.folder / SETTINGS).exists()):
+            checkpoint = self._with_weights(self._in_use)
+            replace(checkpoint, about={**checkpoint.about, _ORIGIN: self._origin}).save(self.folder)
+
+    def _do(self, work: Callable[[], None]) -> None:
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                work()
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self.lacked_memory = True
+            self._answers.clear()
+            for part in ("_objective", "_optimizer"):
+                vars(self).pop(part, None)
 
     def _has_time(self) -> bool:
         return self.seconds + self._longest <= SHARE * (OnlineLearner.clock() - self._began)
 
     def _next_work(self) -> Callable[[], None] | None:
+        if self.lacked_memory:
+            return None
         can_step = self._steps + 1 <= self._steps_earned
         is_trial_due = self._untried_steps >= _STEPS_PER_TRIAL or not can_step
         if is_trial_due and len(self._recorder.samples) >= _BATCH:
@@ -152,6 +171,21 @@ def check_learning(methods: Sequence[Method], folder: Path | None) -> MSD:
     if folder is not None:
         kind = drafters[0].checkpoint.network.kind
         require(kind == "MSD", f"A {kind} drafter can learn during a run, but only MSD's kind can be saved.")
-        is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-        require(is_free or (folder / SETTINGS).exists(), f"{str(folder)!r} is neither empty nor a drafter's folder.")
+        nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+        require(nearest.is_dir() and os.access(nearest, os.W_OK), f"Cannot write the drafter to {str(folder)!r}.")
+        is_free = nearest != folder or not any(folder.iterdir())
+        require(
+            is_free or _resumed(drafters[0], folder),
+            f"{str(folder)!r} is not empty, and holds neither this drafter nor what it has learnt. Choose another.",
+        )
     return drafters[0]
+
+
+def _resumed(drafter: MSD, folder: Path | None) -> MSD | None:
+    """The drafter with what it learnt before its run was stopped, if `folder` holds that."""
+    if folder is None or not (folder / SETTINGS).exists():
+        return None
+    if Path(drafter.path).expanduser().resolve() == folder.resolve():
+        return drafter
+    saved = replace(drafter, path=str(folder), revision=None)
+    return saved if saved.checkpoint.about.get(_ORIGIN) == os.fspath(drafter.path) else None

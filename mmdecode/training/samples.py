@@ -68,7 +68,7 @@ class Recorder(Drafter, Proposer):
         self.samples: list[Sample] = []
 
     def taps(self, depth: int) -> Collection[int]:
-        return self.tapped
+        return {depth, *self.tapped}
 
     def prompt_taps(self, depth: int) -> Collection[int]:
         return {0, depth, *self.tapped}

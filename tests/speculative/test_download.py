@@ -56,5 +56,7 @@ def test_a_hub_name_fetches_only_what_is_needed(layout, weights, monkeypatch, tm
         return local
 
     monkeypatch.setattr(download, "snapshot_download", fetch)
-    assert vlm.ask(tiny.picture(0), methods="msd:path=someone/drafter,revision=v2,token=hf_x", max_new_tokens=3).tokens
+    assert vlm.ask(
+        tiny.picture(0), methods=mm.MSD("someone/drafter", revision="v2", token="hf_x\n"), max_new_tokens=3
+    ).tokens
     assert {path.name for path in local.iterdir()} == {"config.json", weights}

@@ -38,7 +38,7 @@ def drafted(tmp_path, monkeypatch):
 def test_both_ways_give_the_same_trees(drafted, monkeypatch):
     monkeypatch.setattr(drafter, "_TABLE_ROOM", 8)
     rounded = drafted()
-    monkeypatch.setattr(bound, "ROUNDS", False)
+    monkeypatch.setattr(bound, "USES_INT8", False)
     with monkeypatch.context() as patch:
         patch.delattr(levels.RunnerLevels, "roots")  # so that it cannot have been used
         fused = drafted()

@@ -46,7 +46,7 @@ def slow_logits(kind, reference, seen, path):
 @pytest.mark.parametrize("kind", ["medusa", "flash", "hydra"])
 def test_the_tree_holds_the_likeliest_paths_of_a_slow_version(kind, temperature, tmp_path, monkeypatch):
     monkeypatch.setattr(heads, "_CANDIDATES", len(IDS))
-    monkeypatch.setattr(bound, "ROUNDS", False)
+    monkeypatch.setattr(bound, "USES_INT8", False)
     (model, processor), reference = tiny.shared("llava"), saved(kind, tmp_path)
     questions, drafts = tiny.QUESTIONS[:2], drafts_of(Predicting, monkeypatch)
     options = {"max_new_tokens": 4, "temperature": temperature, "seed": [0, 1]}

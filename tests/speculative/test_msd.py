@@ -1,5 +1,8 @@
+import copy
 import json
+import pickle
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -87,3 +90,20 @@ def test_a_version_1_drafter_opens(tmp_path):
         (folder / "drafter.json").write_text(json.dumps(damaged))
         with pytest.raises(mm.MMDecodeError, match=f"its {name} cannot be"):
             Checkpoint.load(str(folder))
+
+
+@pytest.mark.parametrize(
+    "ids", [torch.arange(9).int(), torch.arange(9.0), torch.arange(-1, 8), torch.arange(0)], ids=str
+)
+def test_a_damaged_vocabulary_is_refused(ids, tmp_path):
+    checkpoint = Checkpoint.load(tiny.drafter("llava", tmp_path / "good"))
+    replace(checkpoint, vocabulary=ids).save(tmp_path / "bad")
+    with pytest.raises(mm.MMDecodeError, match="no list of 64-bit token ids"):
+        Checkpoint.load(str(tmp_path / "bad"))
+
+
+def test_a_used_drafter_can_be_sent_to_a_worker(tmp_path):
+    vlm, method = tiny.vlm("llava"), mm.MSD(tiny.drafter("llava", tmp_path), nodes=4)
+    first = vlm.ask(tiny.picture(0), methods=method, max_new_tokens=5)
+    for other in (pickle.loads(pickle.dumps(method)), copy.deepcopy(method)):
+        assert vlm.ask(tiny.picture(0), methods=other, max_new_tokens=5).tokens == first.tokens

@@ -1,6 +1,7 @@
 import copy
 import json
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -94,7 +95,9 @@ def test_the_command_saves_on_request_and_refuses_early(records, tiny_folder, tm
     for arguments, message in [
         (["--learn"], "needs one trained drafter"),
         (["-m", f"msd:path={own}", "--save-drafter", tmp_path / "new"], "Add --learn"),
-        (["-m", f"msd:path={own}", "--learn", "--save-drafter", tmp_path], "neither empty nor a drafter's"),
+        (["-m", f"msd:path={own}", "--learn", "--save-drafter", tmp_path], "holds neither this drafter"),
+        (["-m", f"msd:path={own}", "--learn", "--save-drafter", tiny.drafter("llava", tmp_path / "other")], "neither"),
+        (["-m", f"msd:path={own}", "--learn", "--save-drafter", tmp_path / "in.jsonl/new"], "Cannot write"),
         (["-m", f"msd:path={eagle}", "--learn", "--save-drafter", tmp_path / "new"], "only MSD's kind can be saved"),
     ]:
         code, error = run("--model", "no/such-model", *arguments)
@@ -103,3 +106,17 @@ def test_the_command_saves_on_request_and_refuses_early(records, tiny_folder, tm
     assert code == 0 and "The drafter learnt for" in error
     saved, given = (Checkpoint.load(str(folder)).network for folder in (tmp_path / "new", own))
     assert not torch.equal(saved.fc.weight, given.fc.weight)
+
+    # The same command resumes, from what was learnt.
+    learnt = saved.fc.weight.clone()
+    assert run("--model", tiny_folder, "-m", f"msd:path={own}", "--learn", "--save-drafter", tmp_path / "new")[0] == 0
+    resumed = OnlineLearner([mm.MSD(own)], tiny.vlm("llava").adapter, tmp_path / "new")
+    assert torch.equal(resumed.drafter.checkpoint.network.fc.weight, learnt)
+
+
+def test_a_lack_of_memory_ends_only_the_learning(records, tmp_path, unhurried, monkeypatch, capsys):
+    monkeypatch.setattr(OnlineLearner, "_step", mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory")))
+    method = mm.MSD(tiny.drafter("llava", tmp_path / "drafter"))
+    summary = mm.run(records[:40], tmp_path / "a.jsonl", model=tiny.vlm("llava"), methods=method, learn=True, **OPTIONS)
+    assert not summary.failed and OnlineLearner._step.call_count == 1
+    assert "stopped learning for lack of memory" in capsys.readouterr().err

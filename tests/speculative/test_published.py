@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import mmdecode as mm
 from mmdecode.api import specs
 from mmdecode.core import noise
+from mmdecode.jobs.set_specs import parse_sets
 from mmdecode.speculative import published
 from mmdecode.speculative.predicting import Predicting
 from tests.speculative import layouts
@@ -110,6 +111,16 @@ def test_half_precision(layout, tmp_path):
     assert len(answer.tokens) == 4
 
 
+@pytest.mark.parametrize("layout", ["msd", "vispec", "speculators"])
+def test_on_the_generic_runner(layout, tmp_path):
+    vlm, options = tiny.vlm("llava"), {"max_new_tokens": 6, "runtime": "generic"}
+    getattr(layouts, layout)(tmp_path, vlm.model)
+    assert (
+        vlm.ask(tiny.picture(0), methods=mm.MSD(tmp_path, 4), **options).tokens
+        == vlm.ask(tiny.picture(0), **options).tokens
+    )
+
+
 def test_d2t_holds_offsets():
     marks = torch.isin(torch.arange(12), torch.tensor([0, 1, 5, 10]))
     assert published._drafted_ids(torch.tensor([0, 0, 3, 7]), marks, 4, 12).tolist() == [0, 1, 5, 10]
@@ -154,6 +165,8 @@ def edited_layer(changes):
         (edited_layer({"num_hidden_layers": 10**9}), "num_hidden_layers cannot be"),
         (edited_layer({"rope_parameters": {"rope_type": "dynamic"}}), "rotary scaling is 'dynamic'"),
         (edited_layer({"rope_parameters": {"mrope_section": [1, 2, 3]}}), "does not divide 16"),
+        (lambda config, weights: weights.update({"embed_tokens.weight": torch.ones(40, 64)}), "sizes that its config"),
+        (edited_layer({"rope_parameters": {"rope_type": "linear", "factor": "x"}}), "Cannot load"),
         (edited_layer({"vocab_size": 32000}), "its vocabulary has 32,000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -188,6 +201,11 @@ def test_a_token_is_never_written_down(tmp_path):
     mm.run([{"image": str(tmp_path / "a.png")}], tmp_path / "out.jsonl", model=vlm, methods=method, max_new_tokens=2)
     manifest = (tmp_path / "out.jsonl.manifest.json").read_text()
     assert method.token == "hf_secret" and "hf_secret" not in f"{manifest} {method!r} {specs.spec(method)}"
+    assert [name for name, *_ in parse_sets([f"msd:path={folder},token=hf_secret"], {})] == [f"msd:path={folder}"]
+    for mistake in ("msd:token=hf_secret", f"msd:path={folder},token=hf_secret+vdc", "msd:token=hf_secret,nodes={1,2}"):
+        with pytest.raises(mm.MMDecodeError) as caught:
+            specs.resolve(mistake)
+        assert "hf_secret" not in str(caught.value)
     # As release 0.1 wrote it, so that its runs resume.
     assert json.loads(manifest)["settings"]["methods"] == [f"msd:path={folder},nodes=none,visual=none,depth=6,top_k=10"]
 

@@ -116,6 +116,7 @@ def likeliest(
     A row's noise, if it has any, is float32 and has an entry for every id.
     """
     rows, width = logits.shape
+    assert ids is None or (ids.dtype == torch.int64 and ids.shape == (width,) and ids.is_cpu and ids.is_contiguous())
     logits, scratch = as_input(logits, width), logits.new_empty(rows, aligned(width), dtype=torch.float32)
     vectors = (c_void_p * rows)(*map(address, noise))
     chances, tokens = (c_float * (rows * count))(), (c_int64 * (rows * count))()
