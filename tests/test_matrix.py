@@ -134,7 +134,9 @@ STOPS = [{}, {"eos_token_id": [3, 30, 41]}, {"stop_strings": ["a", "Xy"]}, {"min
 @given(
     family=st.sampled_from(sorted(tiny.BUILDERS)),
     names=st.tuples(st.lists(of_kind(Dropper), max_size=1), st.lists(of_kind(Guide), max_size=2, unique=True)),
-    drafters=st.lists(st.sampled_from(["ngram", "jacobi", "msd", "draftmodel", "oracle"]), min_size=1, unique=True),
+    drafters=st.lists(
+        st.sampled_from(["ngram", "jacobi", "msd", "draftmodel", "selfdraft", "oracle"]), min_size=1, unique=True
+    ),
     chosen=st.lists(st.integers(0, 3), min_size=1, max_size=4),
     batch_size=st.integers(1, 4),
     options=st.tuples(st.sampled_from(STOPS), st.sampled_from([{}, {"temperature": 1.0}]), st.integers(1, 12)),
