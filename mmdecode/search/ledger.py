@@ -71,11 +71,15 @@ class Ledger:
             if self._profit > 1:
                 self._pause = 0
             elif self._profit < (-_PATIENCE if promised > 0 else -1):
-                self._begin_rest(lost=self._entry - self._profit)
+                self._begin_rest(self._entry, lost=-self._profit)
 
-    def _begin_rest(self, lost: float) -> None:
-        """Each rest in a row is longer, until a try costs no more than its share of the time."""
-        self._pause = int(min(4 * self._pause + _FIRST_REST * lost, lost / _STAKE, _LONGEST_REST))
+    def _begin_rest(self, entry: float, lost: float) -> None:
+        """Each rest in a row is longer, until a try costs no more than its share of the time.
+
+        The loss may have been bad luck. The `entry` is sure to come again, so it is paid off at once.
+        """
+        for_loss = min(4 * self._pause + _FIRST_REST * lost, lost / _STAKE)
+        self._pause = int(min(for_loss + entry / _STAKE, _LONGEST_REST))
         self._rest = self._pause
         self._profit = -0.5
         self._entry = None

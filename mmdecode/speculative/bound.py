@@ -15,6 +15,7 @@ from mmdecode.core.model import Adapter, ForwardContext, Rotary, Runtime
 from mmdecode.runner.kernels.drafter import FusedDrafter
 from mmdecode.runner.kernels.fused import FusedLayers
 from mmdecode.runner.kernels.linears import INT8, PLAIN, best_kernel, fuse
+from mmdecode.runner.prefill import PrefillContext
 from mmdecode.runner.tuned import TunedLayer
 from mmdecode.speculative.checkpoint import Checkpoint
 from mmdecode.speculative.network import DraftNetwork, Network
@@ -47,6 +48,8 @@ class DraftRuntime(Runtime):
         layer = self.layers[index]
         residual, normed = (None if index else self.network.enter(hidden)) or (hidden, layer.input_norm(hidden))
         mixed = layer.attend_normed(index, normed, context)
+        if isinstance(context, PrefillContext) and index == self.depth - 1:
+            return residual  # only a prompt's keys and values are ever used
         if wanted is not None:
             residual, mixed = residual[wanted], mixed[wanted]
         hidden = residual + layer.out(mixed)

@@ -9,6 +9,7 @@ from mmdecode.core.drafts import Guess, Proposer, Verification
 from mmdecode.core.host import read_with_indices, send, top
 from mmdecode.core.method import Drafter
 from mmdecode.core.noise import derive, gumbel_at
+from mmdecode.core.notation import outline
 from mmdecode.core.scores import Pick
 from mmdecode.core.state import RequestState
 from mmdecode.core.tree import TRUNK
@@ -113,6 +114,8 @@ class _Lookup(Proposer):
     def __init__(self, method: NGram, engine: MethodContext) -> None:
         self.shared, self.order, self.placeholders = method.table, method.order, engine.adapter.placeholders
         self.recycle, self.fixed = method.recycle, is_sized(engine)
+        # Tables of about one size guess about equally well.
+        self.reputation = (outline(method), len(method.table).bit_length() // 2)
         self._asked = False  # for a draft in this step; while drafting rests, so does recycling
 
     def _history(self, row: RequestState, length: int) -> Context:
