@@ -144,7 +144,9 @@ class BoundDrafter(Adapter):
     def _fused(self, runtime: DraftRuntime) -> FusedDrafter | None:
         network: Any = self.network
         layer = runtime.layers[0].fused
-        return layer and FusedDrafter(network.fc.product, layer, self.head, network.rotary(), digits=1)
+        if layer is None:  # its sizes are not whole vectors
+            return None
+        return FusedDrafter(network.fc.product, layer, self.head, network.rotary(), digits=1)
 
     @property
     def head(self) -> Any:

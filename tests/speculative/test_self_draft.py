@@ -73,11 +73,11 @@ def test_it_rests_when_it_loses_and_remembers_that(settings, share, pays, monkey
 
     monkeypatch.setattr(LayerRunner, "decode_through", timed)
     vlm, times = mm.wrap(*tiny.build("llava")), []
-    for _ in range(4):
+    for _ in range(9):  # a rest may last several answers
         clock[0] = 0.0
         vlm.ask(tiny.picture(0), methods=mm.SelfDraft(**settings, confidence=0.2), max_new_tokens=101, eos_token_id=[1])
         times.append(clock[0])
-    assert sum(times[1:]) < 300 * 0.6 if pays else 300 < sum(times[1:]) < 300 / 0.98
+    assert sum(times[1:]) < 800 * 0.6 if pays else 800 < sum(times[1:]) < 800 / 0.98
 
 
 @pytest.mark.parametrize(

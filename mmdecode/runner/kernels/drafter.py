@@ -122,8 +122,7 @@ def likeliest(
     chances, tokens = (c_float * (rows * count))(), (c_int64 * (rows * count))()
     sizes = (rows, width, count, min(rows, torch.get_num_threads()))
     given = (address(logits), addressof(vectors), address(ids))
-    kernels().mm_likeliest(
-        byref(_Choice(*given, *sizes, sharpness, address(scratch), *map(addressof, (chances, tokens))))
-    )
+    results = (addressof(chances), addressof(tokens))
+    kernels().mm_likeliest(byref(_Choice(*given, *sizes, sharpness, address(scratch), *results)))
     runs = [slice(start, start + count) for start in range(0, rows * count, count)]
     return [chances[run] for run in runs], [tokens[run] for run in runs]
