@@ -52,8 +52,8 @@ def is_surely_empty(mask: Tensor) -> bool:
 
 def read_with_indices(scores: Tensor, indices: Tensor) -> tuple[list[Any], list[Any]]:
     """Float32 `scores` and their `indices` as lists. They cross to the host together, the scores as their bits."""
-    bits, places = torch.stack([scores.view(torch.int32), indices.int()]).cpu()
-    return bits.view(torch.float32).tolist(), places.tolist()
+    bits, places = torch.stack([scores.view(torch.int32), indices.int()]).cpu().numpy()
+    return bits.view(np.float32).tolist(), places.tolist()
 
 
 def read_nonzero(mask: Tensor) -> list[Tensor]:
