@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, proxy
 
 from mmdecode.core.answer_text import AnswerText
 from mmdecode.core.base import MethodBase, own_hook
@@ -44,7 +44,8 @@ class Intake:
         self.runner = runner
         self.config = config
         self.memory = memory
-        self.rehearsal = rehearsal
+        # A method's context is in a cycle, and must not keep the cache alive until the garbage collector comes.
+        self.rehearsal = proxy(rehearsal)
         self._method_groups: OrderedDict[Hashable, MethodGroup] = OrderedDict()
         self._places: WeakKeyDictionary[HFProcessors, set[int]] = WeakKeyDictionary()  # that have been used
 
