@@ -207,7 +207,8 @@ def spec(method: Method) -> str:
 
 def spec_with(method: Method, keys: Sequence[str]) -> str:
     """A method with some of its settings. Only a value that would be misread is put in quotes."""
-    values = {key: getattr(method, key) for key in keys if key in written_settings(method)}
+    may_show = written_settings(method)
+    values = {key: getattr(method, key) for key in keys if key in may_show}
     try:
         hints = get_type_hints(type(method))
     except NameError:  # a class whose annotations name something local

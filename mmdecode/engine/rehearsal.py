@@ -24,8 +24,7 @@ class RunnerRehearsal:
         result = self.runner.decode_through(items, layers)
         for tree in trees.values():
             tree.cached = len(tree)
-        spans = zip(result.starts, items, strict=True)
-        return take(result.output.logits, [start + node for start, item in spans for node in range(len(item.inputs))])
+        return take(result.output.logits, result.rows(items))
 
     def discard(self, rows: Iterable[RequestState]) -> None:
         for row in rows:

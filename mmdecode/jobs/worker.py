@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmdecode.api.call import Call
 from mmdecode.api.inputs import CUT_OFFS, InputProcessor
@@ -23,9 +23,11 @@ from mmdecode.jobs.prompts import Prompts
 from mmdecode.jobs.settings import Settings
 from mmdecode.jobs.tasks import Task
 from mmdecode.speculative import NGram
-from mmdecode.training.online import OnlineLearner
 from mmdecode.utils.look_ahead import Prepared
 from mmdecode.utils.plain import jsonable
+
+if TYPE_CHECKING:
+    from mmdecode.training.online import OnlineLearner
 
 Report = Callable[[int, dict[str, Any]], None]  # takes a task's number and its result
 PreparedTask = Prepared[Task, tuple[Prompt, bytes]]
@@ -54,6 +56,12 @@ def with_table(methods: Sequence[Method], settings: Settings) -> list[Method]:
     return list(methods) if ngram in methods else [*methods, ngram]
 
 
+def _learner(vlm: VLM, methods: Sequence[Method], settings: Settings) -> "OnlineLearner":
+    from mmdecode.training.online import OnlineLearner  # most runs need nothing of training
+
+    return OnlineLearner(methods, vlm.adapter, settings.drafter_folder)
+
+
 class Worker:
     """Workers on one model may share a `memory`, and with it the encoded images."""
 
@@ -70,7 +78,7 @@ class Worker:
             cache_answers=False,
             detokenize=False,
         )
-        self.learner = OnlineLearner(methods, vlm.adapter, settings.drafter_folder) if settings.learn else None
+        self.learner = _learner(vlm, methods, settings) if settings.learn else None
         self.call = Call(
             vlm.adapter if settings.progress else vlm.adapter.without_progress(),
             True,

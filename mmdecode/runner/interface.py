@@ -90,6 +90,11 @@ class PassOutput:
     output: Output
     starts: Sequence[int]  # per item, its first row of `output`
 
+    def rows(self, items: Sequence[DecodeItem], wanted: slice = slice(None)) -> list[int]:
+        """Those of `output` that hold each item's `wanted` new nodes, in the order of the items."""
+        spans = (range(start, start + len(item.inputs)) for start, item in zip(self.starts, items, strict=True))
+        return [row for span in spans for row in span[wanted]]
+
 
 class ModelRunner(ABC):
     """Runs passes, and owns the key/value cache. It serves one thread.

@@ -86,8 +86,7 @@ class RunnerLevels:
     def _run(self, items: Sequence[DecodeItem], wanted: slice) -> Tensor:
         """The outputs of each item's `wanted` nodes."""
         result = self.runner.decode(items)
-        spans = (range(start, start + len(item.inputs)) for start, item in zip(result.starts, items, strict=True))
-        return take(result.output.states[self.runner.runtime.depth], [node for span in spans for node in span[wanted]])
+        return take(result.output.states[self.runner.runtime.depth], result.rows(items, wanted))
 
 
 class FusedLevels:
