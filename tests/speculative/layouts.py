@@ -57,7 +57,8 @@ class Seen:
             positions.append(named["position_ids"] if "position_ids" in named else given[1])
 
         hooks.append(decoder.rotary_emb.register_forward_pre_hook(note_positions, with_kwargs=True))
-        model.model.rope_deltas = None
+        if hasattr(model.model, "rope_deltas"):  # the model is shared, and must gain no attribute
+            model.model.rope_deltas = None
         slow.forward(model, batch, tokens)
         for hook in hooks:
             hook.remove()
