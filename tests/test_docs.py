@@ -13,7 +13,7 @@ import typer
 import mmdecode as mm
 from mmdecode.adapters import families
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.api import specs
+from mmdecode.api import registry
 from mmdecode.cli import application
 from mmdecode.cli.commands.methods import describe
 from tests.conftest import REPOSITORY
@@ -86,7 +86,7 @@ def test_every_public_class_and_function_has_a_docstring():
 
 def test_the_reference_lists_every_method_as_it_is():
     lines = ["| Spec | Kind | Settings and defaults | What it does |", "|---|---|---|---|"]
-    for method in map(describe, sorted(specs.builtin())):
+    for method in map(describe, sorted(registry.builtin())):
         pairs = method["settings"].items()
         settings = ", ".join(f"`{name}={value}`" if " " not in value else f"`{name}`" for name, value in pairs)
         summary = " ".join(method["description"].split("\n\n")[0].split())

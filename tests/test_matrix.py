@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import mmdecode as mm
 from mmdecode.adapters import adapt, families
-from mmdecode.api import specs
+from mmdecode.api import registry
 from mmdecode.checking.answering import every_method, video_methods
 from mmdecode.core.method import Drafter, Dropper, Guide
 from mmdecode.errors import UnsupportedError
@@ -61,7 +61,7 @@ def never_runs(family, methods):
 def test_every_family_and_method_is_in_the_matrix():
     assert {tiny.shared(name)[0].config.model_type for name in tiny.EVERY_BUILDER} == set(families())
     # tests/video has the methods for video.
-    assert {*NAMES, *video_methods()} == {name for name, kind in specs.builtin().items() if "text" in kind.runs_on}
+    assert {*NAMES, *video_methods()} == {name for name, kind in registry.builtin().items() if "text" in kind.runs_on}
 
 
 @pytest.mark.parametrize("name", NAMES)

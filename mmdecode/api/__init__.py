@@ -31,7 +31,7 @@ from mmdecode.core.state import RequestState, Segment
 from mmdecode.core.tree import TRUNK, Tree
 from mmdecode.engine.config import EngineConfig
 from mmdecode.engine.engine import Engine
-from mmdecode.hallucination.wording import side_request
+from mmdecode.hallucination.side_requests import side_request
 from mmdecode.search.script import Script
 from mmdecode.utils.pictures import contact_sheet
 from mmdecode.utils.video import Video, read_video

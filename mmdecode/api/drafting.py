@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from mmdecode.core.method import Drafter, Method
+from mmdecode.core.method import Drafter, Method, overrides
 from mmdecode.core.model import Feature
 from mmdecode.engine.engine import Engine
 from mmdecode.errors import require
@@ -14,7 +14,7 @@ from mmdecode.speculative import NGram
 
 def takes_drafter(methods: Sequence[Method], num_beams: int = 1) -> bool:
     """Whether they have no drafter yet, and search in a way that can use one."""
-    own_search = any(type(method).search is not Method.search for method in methods)
+    own_search = any(overrides(type(method), "search") for method in methods)
     return num_beams == 1 and not own_search and not any(isinstance(method, Drafter) for method in methods)
 
 

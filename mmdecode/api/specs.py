@@ -1,55 +1,23 @@
-"""Methods by name: the built-in ones, those of plug-ins and local files, and the `name:key=value` notation."""
+"""Methods in the notation `name:key=value+name`, and back."""
 
-import math
 import os
 import re
-import types
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import MISSING
-from importlib.metadata import entry_points
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, get_type_hints
 
-from mmdecode import dropping, hallucination, image_ar, speculative, verification
 from mmdecode.api import local_methods, sweeps
-from mmdecode.api.splitting import QUOTED, quote, split_methods, split_settings, unquote
+from mmdecode.api.registry import builtin, lookup, names
+from mmdecode.api.spec_values import bare, read_value, write_value
+from mmdecode.api.splitting import quote, split_methods, split_settings
 from mmdecode.core.method import Method
-from mmdecode.core.notation import is_plain, settings, show, written, written_settings
+from mmdecode.core.notation import settings, written, written_settings
 from mmdecode.errors import MMDecodeError, require, unknown
 
 Methods = Method | str | Iterable[Method | str] | None
 
-ENTRY_POINTS = "mmdecode.methods"
 NO_METHOD = ("baseline", "none", "plain")  # what a comparison takes for a set without methods
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_ITEM = re.compile(rf"(?:{QUOTED.pattern})(?![^,/ ])|[^,/ ]+")  # of a list
 _MOST_PLUSES = 8  # in a path without quotes
-
-
-def builtin() -> dict[str, type[Method]]:
-    packages = (hallucination, verification, speculative, dropping, image_ar)
-    exports = (getattr(package, name) for package in packages for name in package.__all__)
-    return {kind.__name__.lower(): kind for kind in exports if isinstance(kind, type) and issubclass(kind, Method)}
-
-
-def names() -> list[str]:
-    return list(dict.fromkeys([*builtin(), *(point.name.lower() for point in entry_points(group=ENTRY_POINTS))]))
-
-
-def lookup(name: str) -> type[Method]:
-    if kind := builtin().get(name.lower()):
-        return kind
-    if local_methods.NAME.match(name):
-        return local_methods.load(name)
-    for point in entry_points(group=ENTRY_POINTS):
-        if point.name.lower() == name.lower():
-            try:
-                kind = point.load()
-            except (ImportError, AttributeError) as error:
-                raise MMDecodeError(f"The plug-in method {name!r} ({point.value}) failed to load: {error}") from error
-            require(isinstance(kind, type) and issubclass(kind, Method), f"{point.value} is not a method class.")
-            return kind
-    raise unknown("method", name, names())
 
 
 def resolve(methods: Methods) -> list[Method]:
@@ -154,7 +122,7 @@ def parse(spec: str) -> Method:
             raise unknown(f"{kind.__name__} setting", key, known)
         require(key not in values, f"{key} is given twice in {spec!r}.")
         try:
-            values[key] = _read(text, hints[key])
+            values[key] = read_value(text, hints[key])
         except (ValueError, KeyError):
             wanted = hints[key].__name__ if type(hints[key]) is type else str(hints[key]).replace("typing.", "")
             raise MMDecodeError(f"{kind.__name__}'s {key} must be of type {wanted}, not {text!r}.") from None
@@ -166,38 +134,6 @@ def parse(spec: str) -> Method:
 
 def _parts(text: str) -> list[str]:
     return split_settings(text.strip(", ")) if text.strip(", ") else []
-
-
-def _read(text: str, hint: Any) -> Any:
-    """A value in quotes is text wherever text is allowed, even if it looks like a number or `none`."""
-    inner = unquote(text)
-    is_union = get_origin(hint) in (Union, types.UnionType)
-    return inner if inner != text and is_union and str in get_args(hint) else _convert(inner, hint)
-
-
-def _convert(text: str, hint: Any) -> Any:
-    origin, arguments = get_origin(hint), get_args(hint)
-    if origin in (Union, types.UnionType):
-        if type(None) in arguments and text.lower() in ("none", "auto"):
-            return None
-        for option in arguments:
-            try:
-                return _convert(text, option)
-            except (ValueError, KeyError):
-                continue
-    elif origin is Literal:
-        return {str(option): option for option in arguments}[text]
-    elif origin in (tuple, list, Sequence):
-        items: list[Any] = []
-        for piece in _ITEM.findall(text.strip("()[], ")):
-            span = re.fullmatch(r"(\d{1,4})(?:-|\.\.)(\d{1,4})", piece) if arguments[0] is int else None
-            items += range(int(span[1]), int(span[2]) + 1) if span else [_read(piece, arguments[0])]
-        return tuple(items)
-    elif hint is bool:
-        return _BOOLEANS[text.lower()]
-    elif hint is str or hint is int or (hint is float and math.isfinite(float(text))):
-        return hint(text)
-    raise ValueError(text)
 
 
 def spec(method: Method) -> str:
@@ -213,32 +149,10 @@ def spec_with(method: Method, keys: Sequence[str]) -> str:
         hints = get_type_hints(type(method))
     except NameError:  # a class whose annotations name something local
         hints = {}
-    texts = {key: _write(value, hints.get(key)) for key, value in values.items()}
+    texts = {key: write_value(value, hints.get(key)) for key, value in values.items()}
     if not _splits_back(texts):
-        texts = {key: text if _is_safe(text, values[key]) else quote(_bare(values[key])) for key, text in texts.items()}
+        texts = {key: text if _is_safe(text, values[key]) else quote(bare(values[key])) for key, text in texts.items()}
     return written(method.name, texts)
-
-
-def _bare(value: object) -> str:
-    """As `show`, with quotes around the items of a list that need them."""
-    if not isinstance(value, tuple | list):
-        return show(value)
-    return "/".join(quote(item) if isinstance(item, str) and _is_misread_item(item) else show(item) for item in value)
-
-
-def _is_misread_item(item: str) -> bool:
-    return not item or bool(re.search(r"""[,/ ]|^[\s'"(\[\])]|[\s(\[\])]$""", item))
-
-
-def _write(value: object, hint: Any) -> str:
-    """`show(value)` if that is read back as the value, or if quotes would not help."""
-    text = show(value)
-    wanted = tuple(value) if isinstance(value, list) else str(value) if isinstance(value, os.PathLike) else value
-    for spelling in (text, quote(_bare(value))) if is_plain(value) else ():
-        with suppress(ValueError, KeyError):
-            if _read(spelling.strip(), hint) == wanted:
-                return spelling
-    return text
 
 
 def _splits_back(texts: dict[str, str]) -> bool:
@@ -249,5 +163,5 @@ def _splits_back(texts: dict[str, str]) -> bool:
 
 def _is_safe(text: str, value: object) -> bool:
     """Whether it is read whole, whatever its neighbours are."""
-    is_quoted = text == quote(_bare(value))
+    is_quoted = text == quote(bare(value))
     return is_quoted or (_splits_back({"key": text}) and not re.search(r"""(?:^|=)\s*['"]|[{}]""", text))

@@ -13,12 +13,13 @@ from PIL.Image import Image, Transpose
 from torch import Tensor
 
 from mmdecode.adapters.video import video_arguments
-from mmdecode.api import VLM, generate, specs
+from mmdecode.api import VLM, generate, registry, specs
 from mmdecode.api.drafting import takes_drafter
 from mmdecode.api.media import MediaReader
 from mmdecode.api.messages import DESCRIBE, conversation
 from mmdecode.checking.measure import Contender, Stopwatch
 from mmdecode.checking.report import Mismatch, expect
+from mmdecode.core import notation
 from mmdecode.core.context import MethodContext
 from mmdecode.core.drafts import Guess, Proposer
 from mmdecode.core.guard import Guard
@@ -38,8 +39,8 @@ _SIDE_ANSWER = 8  # tokens of a description that a method asks for first
 def every_method() -> dict[str, Method]:
     """The built-in methods for images that need no second model, with settings that keep a check short."""
     methods = {}
-    for name, kind in specs.builtin().items():
-        defaults = {item.name: item.default for item in specs.settings(kind)}
+    for name, kind in registry.builtin().items():
+        defaults = {item.name: item.default for item in notation.settings(kind)}
         if "text" in kind.runs_on and not kind.for_video and MISSING not in defaults.values():
             methods[name] = specs.parse(f"{name}:length={_SIDE_ANSWER}" if "length" in defaults else name)
     return {
@@ -52,7 +53,7 @@ def every_method() -> dict[str, Method]:
 
 
 def video_methods() -> dict[str, Method]:
-    return {name: kind() for name, kind in specs.builtin().items() if kind.for_video}
+    return {name: kind() for name, kind in registry.builtin().items() if kind.for_video}
 
 
 def _search_for(methods: Sequence[Method]) -> dict[str, Any]:

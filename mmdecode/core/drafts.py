@@ -12,6 +12,8 @@ from mmdecode.core.scores import Pick, Scores
 from mmdecode.core.state import RequestState
 from mmdecode.core.tree import Tree
 
+MOST_NODES = 256  # that a tree of a fixed size may have
+
 
 class _Guess(NamedTuple):
     parent: int  # index of an earlier guess, or -1 for the last emitted token

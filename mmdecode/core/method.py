@@ -181,3 +181,9 @@ class Intervention(Method, ABC):
     def edit_hidden(self, hidden: Tensor, site: Site) -> Tensor:
         """A new output [n, d] of the layer."""
         return hidden
+
+
+def overrides(kind: type, hook: str) -> bool:
+    """Whether a method's class has its own version of a hook that `Method` or `Intervention` gives a default."""
+    default = getattr(Method if hasattr(Method, hook) else Intervention, hook)
+    return issubclass(kind, Method) and getattr(kind, hook, default) is not default

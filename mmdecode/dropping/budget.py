@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from numbers import Integral, Real
+from numbers import Integral
 
 from mmdecode.core.method import Method
 from mmdecode.core.request import Request
@@ -10,13 +10,6 @@ from mmdecode.errors import require
 
 # The layers before the first cut may spend this much of the budget. With more, the rest would see next to nothing.
 _BEFORE_FIRST_CUT = 2 / 3
-
-
-def check_share(method: Method, *names: str) -> None:
-    for name in names:
-        value = getattr(method, name)
-        valid = value is None or (isinstance(value, Real) and 0 < float(value) <= 1)
-        require(valid, f"{method.name}'s {name} is a fraction, above 0 and at most 1, not {value!r}.")
 
 
 def check_once(kind: type[Method], request: Request) -> None:

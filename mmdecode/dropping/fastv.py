@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.model import Adapter
 from mmdecode.core.state import Segment
 from mmdecode.dropping.budget import check_cuts
@@ -28,7 +29,8 @@ class FastV(BetweenLayers):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_cuts(self, [self.layer])
-        require(self.dropped is None or 0 <= self.dropped < 1, "FastV's dropped must be at least 0 and below 1.")
+        checks.number(self, "dropped", high=1, optional=True)
+        require(self.dropped != 1, "FastV's dropped must be below 1.")
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

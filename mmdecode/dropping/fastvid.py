@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.model import Adapter
 from mmdecode.core.state import Segment
-from mmdecode.dropping.frames import ForVideo, branch_videos, check_counts, frame_tokens, keep_only
+from mmdecode.dropping.frames import ForVideo, branch_videos, frame_tokens, keep_only
 from mmdecode.dropping.places import Budgeted
 from mmdecode.dropping.survey import check_encoder, embed, survey
 from mmdecode.dropping.tokens import group_means, overwrite, top
-from mmdecode.errors import require
 
 _NEIGHBOURS = 4  # over which a token's density is taken, itself included
 
@@ -70,9 +70,11 @@ class FastVID(ForVideo, Budgeted):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(self, "segments", "stride")
-        require(-1 <= self.similarity <= 1, "FastVID's similarity is a cosine, between -1 and 1.")
-        require(0 <= self.context <= 1 and 0 <= self.beta <= 1, "FastVID's context and beta must be between 0 and 1.")
+        checks.count(self, "segments")
+        checks.count(self, "stride")
+        checks.number(self, "similarity", -1, 1)
+        checks.number(self, "context", high=1)
+        checks.number(self, "beta", high=1)
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

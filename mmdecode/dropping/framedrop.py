@@ -1,16 +1,16 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from numbers import Real
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.prompt import Prompt, Visual
 from mmdecode.core.state import RequestState
-from mmdecode.dropping.budget import check_share, portion
+from mmdecode.dropping.budget import portion
 from mmdecode.dropping.frames import BeforeEncoder
 from mmdecode.errors import require
 
@@ -72,9 +72,8 @@ class FrameDrop(BeforeEncoder):
     hold: bool = False
 
     def __post_init__(self) -> None:
-        check_share(self, "keep")
-        is_valid = self.threshold is None or (isinstance(self.threshold, Real) and 0 <= self.threshold <= 1)
-        require(is_valid, f"FrameDrop's threshold must be between 0 and 1, not {self.threshold!r}.")
+        checks.share(self, "keep", optional=True)
+        checks.number(self, "threshold", high=1, optional=True)
         require(None in (self.threshold, self.keep), "FrameDrop's keep and threshold each set the budget. Give one.")
 
     @property

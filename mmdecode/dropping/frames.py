@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -13,14 +12,7 @@ from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt, Visual
 from mmdecode.core.state import RequestState, Segment
 from mmdecode.dropping.tokens import by_image, survivors
-from mmdecode.errors import require, warn
-
-
-def check_counts(method: Method, *names: str) -> None:
-    for name in names:
-        value = getattr(method, name)
-        is_count = isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
-        require(is_count, f"{method.name}'s {name} must be a whole number, 1 or more, not {value!r}.")
+from mmdecode.errors import warn
 
 
 class ForVideo(Method):

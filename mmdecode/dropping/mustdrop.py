@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Visual
 from mmdecode.core.state import Segment
-from mmdecode.dropping.budget import check_cuts, check_share, portion, ratio_for, reachable, scaled
+from mmdecode.dropping.budget import check_cuts, portion, ratio_for, reachable, scaled
 from mmdecode.dropping.places import Budgeted, narrow
 from mmdecode.dropping.survey import Survey, check_encoder, embed, survey
 from mmdecode.dropping.tokens import by_image, question, top
 from mmdecode.dropping.windows import Windows
-from mmdecode.errors import require
 
 _USUAL_KEEP = 1 / 3
 _THRESHOLD = 0.001  # the authors' gamma and alpha for 192 of 576 tokens
@@ -43,9 +43,10 @@ class MustDrop(Budgeted):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_cuts(self, self.layers)
-        check_share(self, "gamma", "alpha")
-        require(-1 <= self.similarity <= 1, "MustDrop's similarity is a cosine, between -1 and 1.")
-        require(0 <= self.key_share <= 1, "MustDrop's key_share must be between 0 and 1.")
+        checks.share(self, "gamma", optional=True)
+        checks.share(self, "alpha", optional=True)
+        checks.number(self, "similarity", -1, 1)
+        checks.number(self, "key_share", high=1)
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

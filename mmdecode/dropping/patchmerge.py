@@ -1,13 +1,14 @@
 from dataclasses import dataclass, replace
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.method import Method
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
 from mmdecode.core.state import RequestState
-from mmdecode.dropping.budget import check_once, check_share
-from mmdecode.errors import UnsupportedError, require
+from mmdecode.dropping.budget import check_once
+from mmdecode.errors import UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,7 @@ class PatchMerge(Method):
     prepares_first = True  # so that no side request encodes the image without it
 
     def __post_init__(self) -> None:
-        require(self.keep is not None, "PatchMerge needs a keep, above 0 and at most 1.")
-        check_share(self, "keep")
+        checks.share(self, "keep")
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

@@ -7,9 +7,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.method import Dropper
 from mmdecode.core.state import Segment
-from mmdecode.dropping.budget import check_share, portion, ratio_for, reachable
+from mmdecode.dropping.budget import portion, ratio_for, reachable
 from mmdecode.dropping.tokens import allot, by_image, question, survivors, top
 from mmdecode.errors import require
 
@@ -21,7 +22,7 @@ class Budgeted(Dropper):
     keep: float | None
 
     def __post_init__(self) -> None:
-        check_share(self, "keep")
+        checks.share(self, "keep", optional=True)
         require(self.keep is not None or self.natives, f"{self.name} needs a keep, above 0 and at most 1.")
         for name in self.natives:
             require(

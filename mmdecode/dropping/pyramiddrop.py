@@ -4,9 +4,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.model import Adapter
 from mmdecode.core.state import Segment
-from mmdecode.dropping.budget import check_cuts, check_share, scaled
+from mmdecode.dropping.budget import check_cuts, scaled
 from mmdecode.dropping.places import BetweenLayers
 
 
@@ -28,7 +29,7 @@ class PyramidDrop(BetweenLayers):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_cuts(self, self.layers)
-        check_share(self, "ratio")
+        checks.share(self, "ratio", optional=True)
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.method import Dropper
 from mmdecode.core.prompt import Visual
 from mmdecode.core.state import RequestState, Segment
-from mmdecode.dropping.frames import BeforeEncoder, check_counts
+from mmdecode.dropping.frames import BeforeEncoder
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class FrameStride(BeforeEncoder):
     stride: int = 2
 
     def __post_init__(self) -> None:
-        check_counts(self, "stride")
+        checks.count(self, "stride")
 
     def choose(self, row: RequestState, frames: Sequence[Visual]) -> Sequence[int]:
         return range(0, len(frames), self.stride)
@@ -46,7 +47,8 @@ class FramePool(BeforeEncoder, Dropper):
     before_decoder = True
 
     def __post_init__(self) -> None:
-        check_counts(self, "frames", "stride")
+        checks.count(self, "frames")
+        checks.count(self, "stride")
 
     def choose(self, row: RequestState, frames: Sequence[Visual]) -> Sequence[int]:
         return [number for number in range(len(frames)) if number // self.frames % self.stride == 0]

@@ -4,14 +4,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.method import Method
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt, Visual
 from mmdecode.core.request import Request
 from mmdecode.core.state import RequestState
-from mmdecode.dropping.budget import check_once, check_share, portion
+from mmdecode.dropping.budget import check_once, portion
 from mmdecode.dropping.tokens import top
-from mmdecode.errors import UnsupportedError, require
+from mmdecode.errors import UnsupportedError
 
 _CELLS = 16  # along a tile's side
 
@@ -38,8 +39,7 @@ class TileDrop(Method):
     takes_video = False  # a frame has no tiles
 
     def __post_init__(self) -> None:
-        require(self.keep is not None, "TileDrop needs a keep, above 0 and at most 1.")
-        check_share(self, "keep")
+        checks.share(self, "keep")
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.model import Adapter
 from mmdecode.core.state import Segment
 from mmdecode.dropping.places import Budgeted
 from mmdecode.dropping.survey import check_encoder, embed, survey
 from mmdecode.dropping.tokens import allot, group_means, overwrite, survivors, top
-from mmdecode.errors import require
 
 Summary = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]  # `summarise` for one tile, given only its values
 
@@ -51,10 +51,8 @@ class VisionZip(Budgeted):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, least in (("dominant", 1), ("contextual", 0)):
-            value = getattr(self, name)
-            valid = value is None or (isinstance(value, int) and value >= least)
-            require(valid, f"VisionZip's {name} must be a whole number, {least} or more.")
+        checks.count(self, "dominant", optional=True)
+        checks.number(self, "contextual", whole=True, optional=True)
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

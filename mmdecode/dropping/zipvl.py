@@ -3,9 +3,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.host import send
 from mmdecode.core.state import Segment
-from mmdecode.dropping.budget import check_share
 from mmdecode.dropping.places import InCache
 from mmdecode.dropping.tokens import top
 
@@ -28,7 +28,7 @@ class ZipVL(InCache):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_share(self, "tau")
+        checks.share(self, "tau", optional=True)
 
     def weigh(self, segment: Segment) -> Tensor:
         """[2, T]: the attention that a token receives from the probes, in all and per probe that can see it."""

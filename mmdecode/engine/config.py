@@ -31,3 +31,8 @@ class EngineConfig:
             require(isinstance(value, int) and value >= 0, f"{name} must be a whole number, 0 or more.")
         budget = self.cache_bytes
         require(budget is None or (isinstance(budget, int | float) and budget > 0), "cache_bytes must be above 0.")
+
+
+def bytes_per_cache(cache_mb: int) -> int:
+    """The commands' one budget goes half to encoded images and half to prefixes."""
+    return cache_mb * 2**20 // 2

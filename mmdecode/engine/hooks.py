@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from mmdecode.core.method import Intervention, WithSideRequests
+from mmdecode.core.method import Intervention, WithSideRequests, overrides
 from mmdecode.core.prompt import EmbeddedPrompt, Prompt
 from mmdecode.core.site import Site
 from mmdecode.core.state import RequestState
@@ -49,7 +49,7 @@ def edits_for(
 
     def bound(method: Intervention, name: str) -> Callable[[Tensor, Place], Tensor] | None:
         label = f"{method.name}.{name}"
-        return partial(_edit, label, getattr(method, name), row, branch) if overrides(method, name) else None
+        return partial(_edit, label, getattr(method, name), row, branch) if overrides(type(method), name) else None
 
     return [
         Edit(
@@ -58,16 +58,12 @@ def edits_for(
             hidden=bound(method, "edit_hidden"),
             whole_prompt=method.edits_prompt,
             mlp=bound(method, "edit_mlp"),
-            reader=partial(_read, method, row, branch) if overrides(method, "read_attention") else None,
+            reader=partial(_read, method, row, branch) if overrides(type(method), "read_attention") else None,
             owner=id(method),
         )
         for method, layers in interventions
         if layers and (method.edits_branches or not branch)
     ]
-
-
-def overrides(method: Intervention, hook: str) -> bool:
-    return getattr(type(method), hook) is not getattr(Intervention, hook)
 
 
 def _site(row: RequestState, branch: int, place: Place, like: Tensor) -> Site:

@@ -8,10 +8,9 @@ from dataclasses import replace
 from mmdecode.core.base import own_hook
 from mmdecode.core.context import MethodContext
 from mmdecode.core.guard import Guard
-from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method, Search
+from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method, Search, overrides
 from mmdecode.core.model import Adapter, Feature
 from mmdecode.core.state import RequestState
-from mmdecode.engine.hooks import overrides
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.runner.interface import ModelRunner
 from mmdecode.search.beam import BeamSearch
@@ -73,7 +72,7 @@ def needs(method: Method) -> set[Feature]:
         for feature in vars(kind).get("needs") or ()
         if isinstance(feature, Feature)
     }
-    if isinstance(method, Intervention) and overrides(method, "edit_mlp"):
+    if isinstance(method, Intervention) and overrides(type(method), "edit_mlp"):
         declared.add(Feature.PARTS)
     in_decoder = isinstance(method, Dropper) and not method.before_decoder
     return declared | {Feature.DROPPING} if in_decoder else declared

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.contrast import plausible
 from mmdecode.core.controls import Control, Sharpening
 from mmdecode.core.method import Guide
@@ -19,7 +20,6 @@ from mmdecode.core.prompt import Prompt
 from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
 from mmdecode.errors import MMDecodeError, require
-from mmdecode.hallucination import settings
 from mmdecode.hallucination.wording import Wording, check_template
 from mmdecode.utils.blip import Matcher
 
@@ -47,14 +47,14 @@ class AGLA(Guide):
     hide: float | None = None
 
     def __post_init__(self) -> None:
-        settings.number(self, "alpha")
-        settings.number(self, "beta", high=1)
+        checks.number(self, "alpha")
+        checks.number(self, "beta", high=1)
         require(
             isinstance(self.saliency, str) or callable(self.saliency),
             "AGLA's saliency must be the name of a BLIP-ITM model, or a function of an image and a question.",
         )
         if self.hide is not None:
-            settings.number(self, "hide", high=1)
+            checks.number(self, "hide", high=1)
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

@@ -10,7 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.core import noise
+from mmdecode.core import checks, noise
 from mmdecode.core.context import MethodContext
 from mmdecode.core.method import Method, Search
 from mmdecode.core.request import Request
@@ -52,11 +52,11 @@ class CLIPGuided(Method):
             isinstance(self.scorer, str) or callable(self.scorer),
             "CLIPGuided's scorer must be the name of an open_clip model, or a function of an image and sentences.",
         )
-        settings.number(self, "beams", low=1, high=64, whole=True)
-        settings.number(self, "samples", low=1, high=64, whole=True)
-        settings.number(self, "temperature")
-        settings.number(self, "top_k", low=1, whole=True)
-        settings.number(self, "weight")
+        checks.count(self, "beams", high=64)
+        checks.count(self, "samples", high=64)
+        checks.number(self, "temperature")
+        checks.count(self, "top_k")
+        checks.number(self, "weight")
 
     def search(self, engine: MethodContext) -> Search:
         if engine.beams.width > 1:

@@ -8,6 +8,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.context import MethodContext
 from mmdecode.core.method import Method, Search
 from mmdecode.core.request import Request
@@ -38,9 +39,9 @@ class CNTP(Method):
     high: float = 1.5
 
     def __post_init__(self) -> None:
-        settings.number(self, "trials", low=1, high=64, whole=True)
-        settings.number(self, "low")
-        settings.number(self, "high")
+        checks.count(self, "trials", high=64)
+        checks.number(self, "low")
+        checks.number(self, "high")
         require(self.low < self.high, f"CNTP's low must be below its high, and they are {self.low} and {self.high}.")
 
     def check_request(self, request: Request) -> None:

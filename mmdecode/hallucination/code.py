@@ -3,14 +3,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.contrast import contrast
 from mmdecode.core.method import Guide, WithSideRequests
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
-from mmdecode.hallucination import settings
-from mmdecode.hallucination.wording import Wording, check_template, shared_answer
+from mmdecode.hallucination.side_requests import shared_answer
+from mmdecode.hallucination.wording import Wording, check_template
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ class CODE(Guide):
     instruction: str = "Describe the image in enough detail to answer any question about it."
 
     def __post_init__(self) -> None:
-        settings.number(self, "k")
-        settings.number(self, "length", low=1, whole=True)
-        settings.text(self, "instruction")
+        checks.number(self, "k")
+        checks.count(self, "length")
+        checks.text(self, "instruction")
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

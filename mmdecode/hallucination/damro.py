@@ -6,6 +6,7 @@ from torch import Tensor
 
 from mmdecode.adapters.features import Features
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.contrast import contrast
 from mmdecode.core.method import Guide
 from mmdecode.core.model import Adapter
@@ -13,7 +14,6 @@ from mmdecode.core.prompt import EmbeddedPrompt, Visual
 from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
 from mmdecode.errors import UnsupportedError
-from mmdecode.hallucination import settings
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class DAMRO(Guide):
     top_k: int = 10
 
     def __post_init__(self) -> None:
-        settings.number(self, "alpha")
-        settings.number(self, "beta", high=1)
-        settings.number(self, "top_k", low=1, whole=True)
+        checks.number(self, "alpha")
+        checks.number(self, "beta", high=1)
+        checks.count(self, "top_k")
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.contrast import nucleus
 from mmdecode.core.method import Guide
 from mmdecode.core.model import Adapter
@@ -25,9 +26,9 @@ class DeCo(Guide):
     layers: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        settings.number(self, "alpha")
-        settings.number(self, "top_p", high=1)
-        settings.number(self, "top_k", low=1, whole=True)
+        checks.number(self, "alpha")
+        checks.number(self, "top_p", high=1)
+        checks.count(self, "top_k")
         settings.freeze_layers(self)
 
     def check(self, adapter: Adapter) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.contrast import divergence, plausible
 from mmdecode.core.method import Guide
 from mmdecode.core.model import Adapter
@@ -24,7 +25,7 @@ class DoLa(Guide):
     layers: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        settings.number(self, "beta", high=1)
+        checks.number(self, "beta", high=1)
         settings.freeze_layers(self)
 
     def check(self, adapter: Adapter) -> None:

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.contrast import contrast
 from mmdecode.core.method import Guide, WithSideRequests
 from mmdecode.core.model import Adapter, Feature
@@ -12,7 +13,6 @@ from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.prompt import EmbeddedPrompt
 from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
-from mmdecode.hallucination import settings
 from mmdecode.hallucination.observing import visual_attention
 from mmdecode.hallucination.wording import Wording, check_template
 
@@ -38,11 +38,11 @@ class IAVA(Guide):
     instruction: str = "Describe this image in detail."
 
     def __post_init__(self) -> None:
-        settings.number(self, "alpha")
-        settings.number(self, "beta", high=1)
-        settings.number(self, "share", high=1)
-        settings.number(self, "deviations", low=-10, high=10)
-        settings.text(self, "instruction")
+        checks.number(self, "alpha")
+        checks.number(self, "beta", high=1)
+        checks.number(self, "share", high=1)
+        checks.number(self, "deviations", low=-10, high=10)
+        checks.text(self, "instruction")
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

@@ -2,6 +2,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.contrast import contrast
 from mmdecode.core.method import Guide
 from mmdecode.core.model import Adapter
@@ -28,9 +29,9 @@ class ICD(Guide):
     role: str = "You are a confused object detector."
 
     def __post_init__(self) -> None:
-        settings.number(self, "alpha")
-        settings.number(self, "beta", high=1)
-        settings.text(self, "role")
+        checks.number(self, "alpha")
+        checks.number(self, "beta", high=1)
+        checks.text(self, "role")
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

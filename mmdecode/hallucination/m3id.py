@@ -3,13 +3,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.contrast import contrast
 from mmdecode.core.host import send
 from mmdecode.core.method import Guide
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
-from mmdecode.hallucination import settings
 from mmdecode.hallucination.wording import Wording
 
 _MOST_GROWTH = 40.0  # the exponent; far past where the contrast alone decides, and far from overflow
@@ -28,8 +28,8 @@ class M3ID(Guide):
     beta: float = 0.1
 
     def __post_init__(self) -> None:
-        settings.number(self, "rate")
-        settings.number(self, "beta", high=1)
+        checks.number(self, "rate")
+        checks.number(self, "beta", high=1)
 
     def branches(self, row: RequestState) -> list[Prompt]:
         return [Wording(row).without_images()] if row.prompt.images else [row.prompt]

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from mmdecode.adapters.vision import VisionAdapter
-from mmdecode.core import noise
+from mmdecode.core import checks, noise
 from mmdecode.core.controls import Ablation, Control
 from mmdecode.core.guard import Guard
-from mmdecode.core.method import Drafter, Guide, Method, WithSideRequests
+from mmdecode.core.method import Drafter, Guide, WithSideRequests, overrides
 from mmdecode.core.model import Adapter
 from mmdecode.core.params import SamplingParams
 from mmdecode.core.prompt import Prompt
@@ -16,10 +16,10 @@ from mmdecode.core.request import Request
 from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
 from mmdecode.errors import UnsupportedError, require
-from mmdecode.hallucination import settings
 from mmdecode.hallucination.ballots import POLL, Ballot
 from mmdecode.hallucination.dictation import Openings, dictated
-from mmdecode.hallucination.wording import Wording, check_template, prompt_key, recall_texts
+from mmdecode.hallucination.side_requests import prompt_key, recall_texts
+from mmdecode.hallucination.wording import Wording, check_template
 from mmdecode.utils.questions import asks_yes_or_no
 
 VIEWS = {  # each instruction, and the weight of its votes
@@ -53,10 +53,10 @@ class MVP(Guide):
     temperature: float = 0.7
 
     def __post_init__(self) -> None:
-        settings.number(self, "length", whole=True)
-        settings.number(self, "paths", low=1, high=64, whole=True)
-        settings.number(self, "path_length", whole=True)
-        settings.number(self, "temperature")
+        checks.number(self, "length", whole=True)
+        checks.count(self, "paths", high=64)
+        checks.number(self, "path_length", whole=True)
+        checks.number(self, "temperature")
         if self.choices is not None:
             listed = self.choices if isinstance(self.choices, list | tuple) else ()
             distinct = {own.lower() for own in listed if isinstance(own, str) and own and own == own.strip()}
@@ -148,4 +148,4 @@ def _would_be_idle(method: object) -> bool:
     """Whether it changes answers, but cannot take part in a poll, which is a search of its own."""
     if isinstance(method, Drafter):
         return isinstance(method, Guide)
-    return isinstance(method, Guard) or (isinstance(method, Method) and type(method).search is not Method.search)
+    return isinstance(method, Guard) or overrides(type(method), "search")

@@ -3,13 +3,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.contrast import plausible
 from mmdecode.core.controls import Ablation, Control, Sharpening
 from mmdecode.core.method import Guide, Intervention
 from mmdecode.core.model import Feature
 from mmdecode.core.scores import Evidence
 from mmdecode.core.site import Site
-from mmdecode.hallucination import settings
 
 # The authors' constants: how much of the last layer's input, and of the model's logits, go into the second logits.
 _RESIDUAL_SHARE, _LOGIT_SHARE = 0.2, 0.5
@@ -36,11 +36,11 @@ class ONLY(Intervention, Guide):
     layer: int = 0
 
     def __post_init__(self) -> None:
-        settings.number(self, "alpha")
-        settings.number(self, "contrast")
-        settings.number(self, "gamma")
-        settings.number(self, "beta", high=1)
-        settings.number(self, "layer", whole=True)
+        checks.number(self, "alpha")
+        checks.number(self, "contrast")
+        checks.number(self, "gamma")
+        checks.number(self, "beta", high=1)
+        checks.number(self, "layer", whole=True)
 
     @property
     def _acts(self) -> bool:

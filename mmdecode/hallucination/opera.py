@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mmdecode.core import checks
 from mmdecode.core.context import MethodContext
 from mmdecode.core.host import send
 from mmdecode.core.method import Method, Search
 from mmdecode.core.results import Beam
 from mmdecode.core.scores import Pick, Scores
 from mmdecode.core.state import RequestState
-from mmdecode.hallucination import settings
 from mmdecode.search.beam import Beams, BeamSearch
 from mmdecode.search.script import Script
 
@@ -42,11 +42,11 @@ class OPERA(Method):
     threshold: int = 15
 
     def __post_init__(self) -> None:
-        settings.number(self, "beams", low=1, high=64, whole=True)
-        settings.number(self, "candidates", low=1, high=64, whole=True)
-        settings.number(self, "scale")
-        settings.number(self, "alpha")
-        settings.number(self, "threshold", low=2, whole=True)
+        checks.count(self, "beams", high=64)
+        checks.count(self, "candidates", high=64)
+        checks.number(self, "scale")
+        checks.number(self, "alpha")
+        checks.number(self, "threshold", low=2, whole=True)
 
     @property
     def beam_width(self) -> int:
@@ -168,7 +168,8 @@ class _Search(Script, BeamSearch):
                 self.extend([row], logits, (guided - _LAST_RESORT).scatter_(1, tokens, adjusted))
             else:
                 row.stats.counts["rollbacks"] += 1
-                row.state["beams"], columns = retrospection.past[target]
+                earlier, columns = retrospection.past[target]
+                self.go_to(row, earlier)
                 scores = yield from self._rescore(row)
                 logits, guided = self._read(row, scores)
                 self.extend([row], logits, _ban(logits, guided, retrospection.bans[target]))

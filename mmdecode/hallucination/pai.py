@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.contrast import contrast
 from mmdecode.core.controls import Ablation, Control
 from mmdecode.core.method import Guide, Intervention
@@ -35,9 +36,9 @@ class PAI(Intervention, Guide):
     blocks: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        settings.number(self, "alpha")
-        settings.number(self, "gamma", low=1)
-        settings.number(self, "beta", high=1)
+        checks.number(self, "alpha")
+        checks.number(self, "gamma", low=1)
+        checks.number(self, "beta", high=1)
         settings.freeze_layers(self, "blocks")
 
     def controls(self) -> list[Control]:

@@ -5,6 +5,7 @@ from functools import cached_property
 from torch import Tensor
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.method import Guide
 from mmdecode.core.model import Adapter
 from mmdecode.core.prompt import Prompt, digest
@@ -38,10 +39,10 @@ class Probe(Guide):
 
     def __post_init__(self) -> None:
         require(isinstance(self.path, str | os.PathLike), f"Probe's path must name a file, not {self.path!r}.")
-        settings.number(self, "threshold", high=1)
-        settings.text(self, "opening")
+        checks.number(self, "threshold", high=1)
+        checks.text(self, "opening")
         if self.otherwise is not None:
-            settings.text(self, "otherwise")
+            checks.text(self, "otherwise")
 
     @cached_property
     def _fitted(self) -> FittedProbe:

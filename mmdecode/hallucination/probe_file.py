@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.base import MethodBase, key_of
-from mmdecode.core.method import Dropper, Intervention, Method
+from mmdecode.core.method import Dropper, Intervention, overrides
 from mmdecode.core.prompt import Prompt, digest
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.utils.files import atomic_write
@@ -110,5 +110,5 @@ def shaping_keys(methods: Iterable[MethodBase]) -> list[str | None]:
 
 
 def _shapes_logits(method: MethodBase) -> bool:
-    rewrites = isinstance(method, Method) and type(method).prepare is not Method.prepare
+    rewrites = overrides(type(method), "prepare")
     return rewrites or isinstance(method, Dropper | Intervention)

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from mmdecode import compat
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.contrast import divergence, plausible
 from mmdecode.core.host import read_nonzero
 from mmdecode.core.method import Guide
@@ -47,7 +48,7 @@ class ReVisiT(Guide):
     layers: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        settings.number(self, "beta", high=1)
+        checks.number(self, "beta", high=1)
         settings.freeze_layers(self)
 
     def check(self, adapter: Adapter) -> None:

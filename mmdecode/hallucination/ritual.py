@@ -4,6 +4,7 @@ from random import Random
 from torch import Tensor
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.contrast import plausible
 from mmdecode.core.controls import Control, Sharpening
 from mmdecode.core.method import Guide
@@ -29,9 +30,9 @@ class RITUAL(Guide):
     transform: str | None = None
 
     def __post_init__(self) -> None:
-        settings.number(self, "alpha")
-        settings.number(self, "beta", high=1)
-        settings.choice(self, "transform", TRANSFORMS)
+        checks.number(self, "alpha")
+        checks.number(self, "beta", high=1)
+        checks.choice(self, "transform", TRANSFORMS, optional=True)
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

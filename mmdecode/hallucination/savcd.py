@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.contrast import contrast
 from mmdecode.core.method import Guide, WithSideRequests
 from mmdecode.core.model import Adapter
@@ -16,7 +17,8 @@ from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
 from mmdecode.hallucination import settings
 from mmdecode.hallucination.distortions import distorted, noised
-from mmdecode.hallucination.wording import Wording, check_template, shared_answer
+from mmdecode.hallucination.side_requests import shared_answer
+from mmdecode.hallucination.wording import Wording, check_template
 
 # Each distortion, and the word that names it in the model's reply.
 _WORDS = {
@@ -105,9 +107,9 @@ class SAVCD(Guide):
     distortion: str | None = None
 
     def __post_init__(self) -> None:
-        settings.number(self, "alpha")
-        settings.number(self, "gamma")
-        settings.choice(self, "distortion", _WORDS)
+        checks.number(self, "alpha")
+        checks.number(self, "gamma")
+        checks.choice(self, "distortion", _WORDS, optional=True)
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

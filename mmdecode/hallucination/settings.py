@@ -1,36 +1,12 @@
-"""Checking the methods' settings."""
+"""Checking settings that name layers, and what a method needs of the model."""
 
-import math
 from collections.abc import Collection, Iterable
-from numbers import Integral, Real
+from numbers import Integral
 
 from mmdecode.adapters.vision import VisionAdapter
 from mmdecode.core.method import Method
 from mmdecode.core.model import Adapter
-from mmdecode.errors import require, unknown
-
-
-def number(method: Method, name: str, low: float = 0, high: float = math.inf, whole: bool = False) -> None:
-    """Refuse a setting that is not a finite number from `low` to `high`."""
-    value = getattr(method, name)
-    kind = "a whole number" if whole else "a number"
-    bounds = f"of {low} or more" if high == math.inf else f"between {low} and {high}"
-    require(
-        isinstance(value, Integral if whole else Real) and math.isfinite(value) and low <= float(value) <= high,
-        f"{method.name}'s {name} must be {kind} {bounds}, not {value!r}.",
-    )
-
-
-def text(method: Method, name: str) -> None:
-    value = getattr(method, name)
-    require(isinstance(value, str) and value.strip(), f"{method.name}'s {name} must be some text, not {value!r}.")
-
-
-def choice(method: Method, name: str, options: Collection[str]) -> None:
-    """Refuse a setting that is neither `None` nor one of `options`."""
-    value = getattr(method, name)
-    if value is not None and str(value) not in options:
-        raise unknown(f"{method.name} {name}", str(value), options)
+from mmdecode.errors import require
 
 
 def freeze_layers(method: Method, name: str = "layers") -> None:

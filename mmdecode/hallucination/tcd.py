@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.contrast import contrast
 from mmdecode.core.method import Guide
 from mmdecode.core.model import Adapter
@@ -10,7 +11,6 @@ from mmdecode.core.prompt import Prompt
 from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
 from mmdecode.errors import UnsupportedError
-from mmdecode.hallucination import settings
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class TCD(Guide):
     stride: int = 4
 
     def __post_init__(self) -> None:
-        settings.number(self, "alpha")
-        settings.number(self, "beta", high=1)
-        settings.number(self, "stride", low=2, whole=True)
+        checks.number(self, "alpha")
+        checks.number(self, "beta", high=1)
+        checks.number(self, "stride", low=2, whole=True)
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

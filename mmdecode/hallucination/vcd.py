@@ -2,12 +2,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.contrast import contrast
 from mmdecode.core.method import Guide
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
-from mmdecode.hallucination import settings
 from mmdecode.hallucination.distortions import distorted, noised
 
 
@@ -24,9 +24,9 @@ class VCD(Guide):
     noise_step: int = 500
 
     def __post_init__(self) -> None:
-        settings.number(self, "alpha")
-        settings.number(self, "beta", high=1)
-        settings.number(self, "noise_step", high=999, whole=True)
+        checks.number(self, "alpha")
+        checks.number(self, "beta", high=1)
+        checks.number(self, "noise_step", high=999, whole=True)
 
     def branches(self, row: RequestState) -> list[Prompt]:
         if not self.alpha:  # the cut-off alone, a common control, needs no second image

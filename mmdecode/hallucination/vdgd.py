@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.contrast import nucleus
 from mmdecode.core.method import Guide, WithSideRequests
 from mmdecode.core.model import Adapter
@@ -11,8 +12,8 @@ from mmdecode.core.results import Choice
 from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
 from mmdecode.errors import require
-from mmdecode.hallucination import settings
-from mmdecode.hallucination.wording import Wording, check_template, side_request
+from mmdecode.hallucination.side_requests import side_request
+from mmdecode.hallucination.wording import Wording, check_template
 from mmdecode.utils.templates import fill
 
 _MOST_CANDIDATES = 256  # spares a sort of the whole vocabulary
@@ -35,11 +36,11 @@ class VDGD(Guide):
     instruction: str = "Describe the image in detail, with everything that is needed to answer this: {question}"
 
     def __post_init__(self) -> None:
-        settings.number(self, "top_p", high=1)
-        settings.number(self, "temperature")
+        checks.number(self, "top_p", high=1)
+        checks.number(self, "temperature")
         require(self.temperature > 0, "VDGD's temperature must be above 0.")
-        settings.number(self, "length", low=1, whole=True)
-        settings.text(self, "instruction")
+        checks.count(self, "length")
+        checks.text(self, "instruction")
         fill(self.instruction, "")
 
     def check(self, adapter: Adapter) -> None:

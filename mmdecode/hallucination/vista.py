@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mmdecode.core import checks
 from mmdecode.core.controls import Ablation, Control
 from mmdecode.core.method import Guide, Intervention, WithSideRequests
 from mmdecode.core.model import Adapter
@@ -39,8 +40,8 @@ class VISTA(Intervention, Guide):
     norm: bool = True
 
     def __post_init__(self) -> None:
-        settings.number(self, "strength")
-        settings.number(self, "gamma", high=1)
+        checks.number(self, "strength")
+        checks.number(self, "gamma", high=1)
         settings.freeze_layers(self, "states")
         require(isinstance(self.norm, bool), f"VISTA's norm must be true or false, not {self.norm!r}.")
 

@@ -1,4 +1,3 @@
-import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from mmdecode.adapters.generators.base import MaskedGenerator
 from mmdecode.adapters.generators.denoiser import Denoiser, Trajectory
-from mmdecode.core import noise
+from mmdecode.core import checks, noise
 from mmdecode.errors import MMDecodeError, UnsupportedError, require
 from mmdecode.image_ar.denoising import log_density
 from mmdecode.image_ar.masked import Canvas, Filler, Iteration, Sampling
@@ -57,9 +56,9 @@ class CSpD(Filler):
     )
 
     def __post_init__(self) -> None:
-        require(self.gamma in range(1, 257), "CSpD's gamma must be a whole number from 1 to 256.")
-        require(0 <= self.prefill <= 1, "CSpD's prefill must be between 0 and 1.")
-        require(0 < self.tolerance < math.inf, "CSpD's tolerance must be above 0.")
+        checks.count(self, "gamma", high=256)
+        checks.number(self, "prefill", high=1)
+        checks.positive(self, "tolerance")
 
     def _draft(self, target: MaskedGenerator) -> MaskedGenerator:
         if isinstance(self.draft, str | os.PathLike):

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from mmdecode.adapters.generators.denoiser import Chain
-from mmdecode.core import noise
-from mmdecode.errors import require
+from mmdecode.core import checks, noise
 from mmdecode.image_ar.masked import Sampler
 
 _TABLE_BYTES = 2**29  # tokens are at different steps, so the modulations of all steps are held at once
@@ -61,7 +60,7 @@ class SpeculativeDenoising(Sampler):
     window: int = 8
 
     def __post_init__(self) -> None:
-        require(self.window in range(1, 101), "SpeculativeDenoising's window must be from 1 to 100.")
+        checks.count(self, "window", high=100)
 
     def sample(self, chain: Chain, keys: Sequence[int], channels: int) -> tuple[Tensor, Tensor]:
         size = max(1, _TABLE_BYTES // (4 * len(chain.schedule) * len(chain.conditions) * chain.denoiser.outputs))

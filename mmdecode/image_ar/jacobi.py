@@ -1,11 +1,12 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal, get_args
 
+from mmdecode.core import checks
 from mmdecode.core.context import MethodContext
-from mmdecode.core.drafts import Proposer
+from mmdecode.core.drafts import MOST_NODES, Proposer
 from mmdecode.core.method import Drafter, Search
 from mmdecode.core.model import Adapter
-from mmdecode.errors import UnsupportedError, require, unknown
+from mmdecode.errors import UnsupportedError
 from mmdecode.image_ar.coupling import Coupling, Redrawing
 from mmdecode.image_ar.window import Init, Refining
 
@@ -33,11 +34,9 @@ class Jacobi(Drafter):
     init: Init | None = None
 
     def __post_init__(self) -> None:
-        require(self.window is None or self.window in range(1, 257), "Jacobi's window must be from 1 to 256.")
-        if self.variant not in get_args(Variant):
-            raise unknown("Jacobi variant", str(self.variant), get_args(Variant))
-        if self.init is not None and self.init not in get_args(Init):
-            raise unknown("Jacobi init", str(self.init), get_args(Init))
+        checks.count(self, "window", high=MOST_NODES, optional=True)
+        checks.choice(self, "variant", get_args(Variant))
+        checks.choice(self, "init", get_args(Init), optional=True)
 
     @property
     def size(self) -> int | None:

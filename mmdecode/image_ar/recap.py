@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from mmdecode.adapters.generators.base import Context
-from mmdecode.errors import require
+from mmdecode.core import checks
 from mmdecode.image_ar.masked import Canvas, Filler
 
 
@@ -23,9 +23,9 @@ class ReCAP(Filler):
     denoising: float = 0.4
 
     def __post_init__(self) -> None:
-        require(self.cheap in range(256), "ReCAP's cheap must be a whole number from 0 to 255.")
-        require(0 <= self.full <= 1, "ReCAP's full must be between 0 and 1.")
-        require(0 < self.denoising <= 1, "ReCAP's denoising must be above 0, and at most 1.")
+        checks.number(self, "cheap", high=255, whole=True)
+        checks.number(self, "full", high=1)
+        checks.share(self, "denoising")
 
     def fill(self, canvas: Canvas) -> Iterator[int]:
         iterations, size = canvas.sampling.iterations, int(self.cheap) + 1

@@ -1,4 +1,3 @@
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from mmdecode.adapters.generators.base import ScaleGenerator, TokenGenerator
+from mmdecode.core import checks
 from mmdecode.core.context import MethodContext
 from mmdecode.core.host import send
 from mmdecode.core.method import Method, Search
@@ -55,9 +55,8 @@ class VARCoDe(Relay):
     )
 
     def __post_init__(self) -> None:
-        require(self.scales is None or self.scales in range(1, 256), "VARCoDe's scales must be a whole number from 1.")
-        is_valid = isinstance(self.temperature, int | float) and 0 < self.temperature < math.inf
-        require(is_valid, "VARCoDe's temperature must be a number above 0.")
+        checks.count(self, "scales", high=255, optional=True)
+        checks.positive(self, "temperature")
 
     def handover(self, generator: TokenGenerator) -> Handover:
         if not isinstance(generator, ScaleGenerator):

@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from mmdecode.adapters.generators.frames import Frame, PicturePrompt
+from mmdecode.core import checks
 from mmdecode.core.context import MethodContext
 from mmdecode.core.method import Method, Search
 from mmdecode.core.model import Adapter
@@ -12,7 +13,7 @@ from mmdecode.core.prompt import Prompt
 from mmdecode.core.state import RequestState
 from mmdecode.core.tree import TRUNK
 from mmdecode.core.waves import UNKNOWN, WaveOrder
-from mmdecode.errors import UnsupportedError, require
+from mmdecode.errors import UnsupportedError
 from mmdecode.search.waves import WaveSampler
 
 _NEVER = 2**30
@@ -87,8 +88,7 @@ class ZipAR(Method):
     window: int | None = None
 
     def __post_init__(self) -> None:
-        valid = self.window is None or self.window in range(2, 2**16)
-        require(valid, "ZipAR's window must be a whole number, 2 or more.")
+        checks.number(self, "window", 2, 2**16 - 1, whole=True, optional=True)
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

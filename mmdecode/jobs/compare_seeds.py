@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmdecode.api.specs import builtin
+from mmdecode.api.registry import builtin
 from mmdecode.errors import require
 from mmdecode.jobs.compare_sets import OPTIONS, Contender
 

@@ -10,14 +10,13 @@ from PIL import Image
 from mmdecode.api.call import Call
 from mmdecode.api.vlm import VLM
 from mmdecode.core.method import Method
-from mmdecode.core.noise import derive
 from mmdecode.core.request import Request
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.hallucination.probe_file import features, shaping_keys, words
 from mmdecode.jobs.prompts import Prompts
 from mmdecode.jobs.settings import Settings
 from mmdecode.jobs.tasks import Task
-from mmdecode.jobs.worker import own_memory
+from mmdecode.jobs.worker import image_seed, own_memory, record_seed
 from mmdecode.records import Record
 from mmdecode.utils.templates import fill
 
@@ -64,11 +63,10 @@ class FirstLogits:
         return parts[0], parts[-1]
 
     def _request(self, task: Task) -> Request:
-        seed = self.settings.seed or 0
         return self.call.request(
             self._prompts.make(task.photos, task.question),
-            derive(seed, "record", task.identity),
+            record_seed(self.settings, task),
             tag=task.number,
-            image_seed=derive(seed, "photo", self._prompts.content(task.photos)),
+            image_seed=image_seed(self.settings, self._prompts.content(task.photos)),
             annotate=lambda choice: features(choice.logits),
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mmdecode.core.base import key_of, own_hook
 from mmdecode.core.guard import Guard
-from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method
+from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method, overrides
 from mmdecode.core.notation import NO_KEY, outline
 
 
@@ -20,8 +20,9 @@ def stored_key(method: Method) -> str:
 
 def only_drafts(method: Method) -> bool:
     """Whether the answers are the same with and without it."""
-    hooks = all(getattr(type(method), name) is getattr(Method, name) for name in ("prepare", "search"))
-    return hooks and isinstance(method, Drafter) and not isinstance(method, Guide | Dropper | Intervention | Guard)
+    has_other_slot = isinstance(method, Guide | Dropper | Intervention | Guard)
+    has_other_hook = overrides(type(method), "prepare") or overrides(type(method), "search")
+    return isinstance(method, Drafter) and not has_other_slot and not has_other_hook
 
 
 @dataclass(frozen=True)

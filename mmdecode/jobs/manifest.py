@@ -14,6 +14,7 @@ from mmdecode.core.notation import NO_KEY
 from mmdecode.errors import MMDecodeError, require
 from mmdecode.jobs.settings import Settings
 from mmdecode.jobs.tasks import common_prompt
+from mmdecode.records.run_lines import manifest_path
 from mmdecode.utils.files import atomic_write
 from mmdecode.utils.plain import jsonable
 from mmdecode.version import __version__
@@ -60,7 +61,7 @@ def _only_hashes_differ(before: Any, now: Any) -> bool:
 class Manifest:
     def __init__(self, output: Path) -> None:
         self.output = output
-        self.path = output.with_name(f"{output.name}.manifest.json")
+        self.path = manifest_path(output)
         self.stored = self._read() if self.path.exists() else {}
 
     def _read(self) -> dict[str, Any]:

@@ -24,11 +24,13 @@ from mmdecode.jobs.settings import PathLike, Settings
 from mmdecode.jobs.tasks import Task
 from mmdecode.jobs.team import Team, join
 from mmdecode.records.reading import Inputs
+from mmdecode.records.run_lines import manifest_path
 from mmdecode.utils.files import refusing_long_names
 from mmdecode.utils.video.sampling import frame_budget, overlaid
 
 if TYPE_CHECKING:
     from mmdecode.api.specs import Methods
+    from mmdecode.api.vlm import VLM
     from mmdecode.core.encoder_cache import EncoderCache
     from mmdecode.core.method import Method
     from mmdecode.jobs.worker import Worker
@@ -116,7 +118,7 @@ class _Run:
         self.table_error: OSError | None = None
         paths = [Path(path).expanduser().resolve() for path in sets]
         table = [] if self.settings.draft_table is None else [Path(self.settings.draft_table).resolve()]
-        written = [*paths, *(path.with_name(f"{path.name}.manifest.json") for path in paths if path.name), *table]
+        written = [*paths, *(manifest_path(path) for path in paths if path.name), *table]
         require(len(set(written)) == len(written), "The outputs, manifests and draft table need different names.")
         team.lead(lambda: self.outputs.extend(stack.enter_context(closing(Output(path, plan))) for path in paths))
 
@@ -221,22 +223,13 @@ class _Run:
         return report
 
     def _here(self) -> None:
-        from mmdecode.core.encoder_cache import EncoderCache
         from mmdecode.jobs.identity import identify
-        from mmdecode.jobs.worker import Worker
 
         settings, team = self.settings, self.team
         vlm = settings.load(team.device)
-        memory = EncoderCache(settings.cache_mb * 2**19) if len(self.sets) > 1 else None
-        workers = [Worker(vlm, own.methods, own.settings, own.variant.memory or memory) for own in self.sets]
+        workers = self._workers(vlm)
         team.lead(lambda: self._begin(identify(vlm, settings), str(vlm.model.device), team.size))
-        for own in self.sets if team.rank else ():
-            folder = parts_folder(own.path)
-            require(folder.is_dir(), f"Every machine must see the output's folder, {own.path.parent}.")
-            if vlm.fast_options:  # each process chooses for its own machine
-                Manifest(own.path).check("model", identify(vlm, settings), ["approximation"])
-            part = folder / f"{team.rank}-{os.getpid()}-{time.time_ns()}.jsonl"
-            own.journal = self.stack.enter_context(closing(Journal(part, self.plan)))
+        parts = [self._open_part(own, vlm) for own in self.sets] if team.rank else []
         if vlm.fast_options and settings.progress and not team.rank:
             print(f"Running as: {vlm.approximation}.", file=sys.stderr)
         bar = self._progress()
@@ -248,11 +241,31 @@ class _Run:
             workers[0].save_table()
             self._end_learning(workers[0], bar)
         self.table_error = workers[0].table_error
-        for own in self.sets if team.rank else ():
-            assert own.journal is not None
-            own.journal.sync()
-            own.journal.close()
+        for part in parts:
+            part.sync()
+            part.close()
         bar.close()
+
+    def _workers(self, vlm: VLM) -> list[Worker]:
+        """One for each set. Several share their encoded images."""
+        from mmdecode.core.encoder_cache import EncoderCache
+        from mmdecode.engine.config import bytes_per_cache
+        from mmdecode.jobs.worker import Worker
+
+        memory = EncoderCache(bytes_per_cache(self.settings.cache_mb)) if len(self.sets) > 1 else None
+        return [Worker(vlm, own.methods, own.settings, own.variant.memory or memory) for own in self.sets]
+
+    def _open_part(self, own: _Set, vlm: VLM) -> Journal:
+        """Every process but the first writes its answers to a file of its own, which the first gathers."""
+        from mmdecode.jobs.identity import identify
+
+        folder = parts_folder(own.path)
+        require(folder.is_dir(), f"Every machine must see the output's folder, {own.path.parent}.")
+        if vlm.fast_options:  # each process chooses for its own machine
+            Manifest(own.path).check("model", identify(vlm, self.settings), ["approximation"])
+        path = folder / f"{self.team.rank}-{os.getpid()}-{time.time_ns()}.jsonl"
+        journal = own.journal = self.stack.enter_context(closing(Journal(path, self.plan)))
+        return journal
 
     def _end_learning(self, worker: Worker, bar: tqdm[Any]) -> None:
         if (learner := worker.learner) is None or self.team.rank:

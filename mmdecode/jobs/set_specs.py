@@ -10,6 +10,7 @@ from typing import Any
 
 from mmdecode.api import specs, sweeps
 from mmdecode.api.splitting import split_settings, unquote
+from mmdecode.core import notation
 from mmdecode.core.method import Method
 from mmdecode.core.notation import has_secret, is_plain
 from mmdecode.errors import MMDecodeError, require, unknown
@@ -86,7 +87,7 @@ def _options(piece: str | Mapping[str, Any], known: Mapping[str, type]) -> Itera
 
 def _short(method: Method) -> str:
     """A method's spec, without the settings that are at their defaults."""
-    values = {item: getattr(method, item.name) for item in specs.settings(type(method))}
+    values = {item: getattr(method, item.name) for item in notation.settings(type(method))}
     return specs.spec_with(
         method, [item.name for item, value in values.items() if not _is_default(value, item.default)]
     )

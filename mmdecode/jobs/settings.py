@@ -73,7 +73,8 @@ class Settings:
     def __post_init__(self) -> None:
         for name in ("limit", "batch_size", "cache_mb", "workers"):
             value = getattr(self, name)
-            require(value is None or (isinstance(value, int) and value > 0), f"{name} must be a whole number above 0.")
+            is_count = isinstance(value, int) and not isinstance(value, bool) and value > 0
+            require(value is None or is_count, f"{name} must be a whole number above 0.")
         require(self.seed is None or isinstance(self.seed, int), f"seed must be a whole number, not {self.seed!r}.")
         Sampling(self.options.get("frames"), self.options.get("fps"))  # which checks them
         if self.backend not in BACKENDS:

@@ -16,7 +16,7 @@ from mmdecode.core.noise import derive
 from mmdecode.core.outputs import RequestOutput
 from mmdecode.core.prompt import Prompt
 from mmdecode.core.request import Request
-from mmdecode.engine.config import EngineConfig
+from mmdecode.engine.config import EngineConfig, bytes_per_cache
 from mmdecode.errors import MMDecodeError, is_out_of_memory, require
 from mmdecode.hallucination.margin import Margin
 from mmdecode.jobs.prompts import Prompts
@@ -37,11 +37,18 @@ _SAVE_SECONDS = 60.0  # between saves of the draft table
 
 
 def own_memory(settings: Settings) -> EncoderCache:
-    """Tasks come photo by photo, so only what the current batch has touched is ever asked for again.
+    """Tasks come photo by photo, so only what the current batch has touched is ever asked for again."""
+    return EncoderCache(bytes_per_cache(settings.cache_mb), entries=max(64, 8 * settings.batch_size))
 
-    The other half of `cache_mb` is the prefix cache's.
-    """
-    return EncoderCache(settings.cache_mb * 2**19, entries=max(64, 8 * settings.batch_size))
+
+def record_seed(settings: Settings, task: Task) -> int:
+    own = (task.options or {}).get("seed")
+    return derive(settings.seed or 0, "record", task.identity) if own is None else int(own)
+
+
+def image_seed(settings: Settings, content: bytes) -> int:
+    """From the photos' hash, so that all questions about them see the same distortion."""
+    return derive(settings.seed or 0, "photo", content)
 
 
 def with_table(methods: Sequence[Method], settings: Settings) -> list[Method]:
@@ -73,7 +80,7 @@ class Worker:
         self.settings = settings
         self.memory = own_memory(settings) if memory is None else memory
         config = EngineConfig(
-            prefix_cache_bytes=settings.cache_mb * 2**19,
+            prefix_cache_bytes=bytes_per_cache(settings.cache_mb),
             prefix_cache_entries=4 * settings.batch_size,
             cache_answers=False,
             detokenize=False,
@@ -142,8 +149,7 @@ class Worker:
                 yield request
 
     def seed(self, task: Task) -> int:
-        own = (task.options or {}).get("seed")
-        return derive(self.settings.seed or 0, "record", task.identity) if own is None else int(own)
+        return record_seed(self.settings, task)
 
     def _vary(self, as_json: str) -> InputProcessor:
         """As in the APIs that such records are written for, a cut-off beside greedy decoding is no mistake."""
@@ -159,7 +165,7 @@ class Worker:
             "seed": self.seed(task),
             "created": entry.start_time(),
             "tag": task.number,
-            "image_seed": derive(self.settings.seed or 0, "photo", content),
+            "image_seed": image_seed(self.settings, content),
         }
         options = {name: value for name, value in (task.options or {}).items() if name != "seed"}
         inputs = self._varied(json.dumps(options)) if options else self.call

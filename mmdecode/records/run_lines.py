@@ -1,7 +1,12 @@
-"""What a line of a run's output says of its answer."""
+"""What the readers of a run's output need to know of it."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+
+def manifest_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.manifest.json")
 
 
 def is_cut_off(line: Mapping[str, Any]) -> bool | None:

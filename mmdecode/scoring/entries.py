@@ -19,7 +19,7 @@ from mmdecode.records.encoding import open_text
 from mmdecode.records.fields import is_blank, plain, video_fields
 from mmdecode.records.photos import content_of, is_image_name
 from mmdecode.records.reading import items_of
-from mmdecode.records.run_lines import is_cut_off
+from mmdecode.records.run_lines import is_cut_off, manifest_path
 from mmdecode.utils.reasoning import without_reasoning
 
 PathLike = str | os.PathLike[str]
@@ -178,7 +178,8 @@ def _with_cause(failed: Record) -> str:
 def _planned(output: PathLike) -> int:
     """How many records the manifest beside a run's output says that it should have; 0 if there is none."""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        return int(json.loads(Path(f"{output}.manifest.json").expanduser().read_bytes())["starts"][-1]["records"])
+        manifest = json.loads(manifest_path(Path(output).expanduser()).read_bytes())
+        return int(manifest["starts"][-1]["records"])
     return 0
 
 

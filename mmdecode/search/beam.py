@@ -47,6 +47,9 @@ class BeamSearch(Search):
     def beams(self, row: RequestState) -> Beams:
         return row.own("beams", lambda: Beams((Beam(), *[Beam(score=DEAD)] * (self.width - 1))))
 
+    def go_to(self, row: RequestState, beams: Beams) -> None:
+        row.state["beams"] = beams
+
     def propose(self, rows: Sequence[RequestState]) -> None:
         for row in rows:
             self.hang(row)
@@ -62,7 +65,7 @@ class BeamSearch(Search):
         """Point the running beams at `nodes`."""
         state = self.beams(row)
         running = tuple(replace(beam, node=node) for beam, node in zip(state.running, nodes, strict=True))
-        row.state["beams"] = replace(state, running=running)
+        self.go_to(row, replace(state, running=running))
 
     def hang(self, row: RequestState) -> None:
         """Put each running beam's last token on the tree."""
@@ -152,7 +155,7 @@ class BeamSearch(Search):
         running = [beam for beam in ranked if not beam.ending][: self.width]
         if running and not self._is_hopeless(row, running[0], finished):
             running += [replace(running[0], score=DEAD)] * (self.width - len(running))
-            row.state["beams"] = Beams(tuple(running), tuple(finished))
+            self.go_to(row, Beams(tuple(running), tuple(finished)))
         elif finished:
             row.beams = finished
             row.tokens = list(finished[0].tokens)

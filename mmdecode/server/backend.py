@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from mmdecode.core.model import Adapter
 from mmdecode.core.noise import row_seeds
-from mmdecode.engine.config import EngineConfig
+from mmdecode.engine.config import EngineConfig, bytes_per_cache
 from mmdecode.engine.engine import Engine
 from mmdecode.server.config import ServerConfig
 from mmdecode.server.engine_thread import EngineThread, Job
@@ -32,7 +32,7 @@ class Backend(ABC):
         self.config = config
         self.policy = policy
         self.metrics = metrics
-        cache_bytes = config.cache_mb * 2**19
+        cache_bytes = bytes_per_cache(config.cache_mb)
         budgets = EngineConfig(
             max_requests=config.batch_size,
             encoder_cache_bytes=cache_bytes,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from mmdecode.api import specs
+from mmdecode.api import registry, specs
 from mmdecode.api.splitting import split_methods
 from mmdecode.core.method import Method
 from mmdecode.core.notation import settings
@@ -31,7 +31,7 @@ _OWN_MOST = {
 
 def open_methods() -> list[str]:
     """The built-in methods that load no files."""
-    builtin = specs.builtin()
+    builtin = registry.builtin()
     return [name for name, kind in builtin.items() if _LOADING.isdisjoint(item.name for item in settings(kind))]
 
 
@@ -48,7 +48,7 @@ class MethodPolicy:
         wanted = open_methods() if config.allowed_methods is None else config.allowed_methods
         self.allowed = [method.lower() for method in wanted]
         for method in self.allowed:
-            if method not in specs.builtin():
+            if method not in registry.builtin():
                 raise unknown("built-in method", method, open_methods())
             require(method in open_methods(), f"{method} loads a file, so clients can have it only as a preset.")
         # Equal specs must give the very same object, or the engine would guide their requests apart.
@@ -84,7 +84,7 @@ class MethodPolicy:
             return []
         name = spec.partition(":")[0].strip().lower()
         require(
-            name in self.allowed or name not in specs.builtin(),
+            name in self.allowed or name not in registry.builtin(),
             f"The method {name} is not open to clients here. The server's operator can offer it as a preset.",
         )
         if name not in self.allowed:

@@ -27,12 +27,16 @@ class Service:
         self.config = config
         self.policy = MethodPolicy(name, config)
         self.metrics = Metrics(name)
-        self.chats = ChatBackend(model, config, self.policy, self.metrics) if isinstance(model, VLM) else None
-        self.pictures = PictureBackend(model, config, self.policy, self.metrics) if isinstance(model, Painter) else None
+        self.chats: ChatBackend | None = None
+        self.pictures: PictureBackend | None = None
         self.is_stopping = False
         self._open = 0  # HTTP requests that hold a place
         self._expired = asyncio.Event()
-        try:
+        try:  # each backend starts a thread
+            if isinstance(model, VLM):
+                self.chats = ChatBackend(model, config, self.policy, self.metrics)
+            if isinstance(model, Painter):
+                self.pictures = PictureBackend(model, config, self.policy, self.metrics)
             for listed in self.policy.model_names:
                 self._check(listed)
             if self.chats is not None:

@@ -13,14 +13,15 @@ from mmdecode.adapters import adapt, families, unwrap
 from mmdecode.adapters.text import TextAdapter
 from mmdecode.adapters.tiles import TiledAdapter
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.context import MethodContext
-from mmdecode.core.drafts import Guess, Proposer, Verification
+from mmdecode.core.drafts import MOST_NODES, Guess, Proposer, Verification
 from mmdecode.core.method import Drafter
 from mmdecode.core.model import Adapter
 from mmdecode.core.notation import is_plain, outline
 from mmdecode.core.prompt import Prompt, Visual
 from mmdecode.core.state import RequestState
-from mmdecode.errors import MMDecodeError, UnsupportedError, require
+from mmdecode.errors import MMDecodeError, UnsupportedError
 from mmdecode.runner.layer_spec import NeedsOwnForward
 from mmdecode.speculative.draft_runner import DraftRunner, Node
 from mmdecode.speculative.dynamic_tree import LevelGrower, Tip, TreeBounds, is_sized
@@ -44,8 +45,9 @@ class DraftModel(Drafter):
     _loaded: dict[Any, VisionAdapter | TextAdapter] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        require(self.nodes is None or self.nodes in range(1, 257), f"{self.name}'s nodes must be from 1 to 256.")
-        require(self.depth >= 1 and self.top_k >= 1, f"{self.name}'s depth and top_k must be 1 or more.")
+        checks.count(self, "nodes", high=MOST_NODES, optional=True)
+        checks.count(self, "depth")
+        checks.count(self, "top_k")
 
     @property
     def size(self) -> int | None:

@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.context import MethodContext
-from mmdecode.core.drafts import Proposer
+from mmdecode.core.drafts import MOST_NODES, Proposer
 from mmdecode.core.method import Drafter
 from mmdecode.core.model import Adapter, Feature
 from mmdecode.core.notation import LATER, SECRET, outline
@@ -53,9 +54,10 @@ class MSD(Drafter):
     layers: tuple[int, ...] | None = field(default=None, metadata=LATER)
 
     def __post_init__(self) -> None:
-        require(self.nodes is None or self.nodes in range(1, 257), "MSD's nodes must be from 1 to 256.")
-        require(self.visual in (None, *get_args(VisualMode)), "MSD's visual must be raw, pooled or absent.")
-        require(self.depth >= 1 and self.top_k >= 1, "MSD's depth and top_k must be 1 or more.")
+        checks.count(self, "nodes", high=MOST_NODES, optional=True)
+        checks.choice(self, "visual", get_args(VisualMode), optional=True)
+        checks.count(self, "depth")
+        checks.count(self, "top_k")
         require(self.layers is None or len(self.layers) > 0, "MSD's layers must list at least one.")
 
     def __getstate__(self) -> dict[str, Any]:

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import ClassVar
 
+from mmdecode.core import checks
 from mmdecode.core.context import MethodContext
-from mmdecode.core.drafts import Guess, Proposer, Verification
+from mmdecode.core.drafts import MOST_NODES, Guess, Proposer, Verification
 from mmdecode.core.host import read_with_indices, send, top
 from mmdecode.core.method import Drafter
 from mmdecode.core.noise import derive, gumbel_at
@@ -13,7 +14,6 @@ from mmdecode.core.notation import outline
 from mmdecode.core.scores import Pick
 from mmdecode.core.state import RequestState
 from mmdecode.core.tree import TRUNK
-from mmdecode.errors import require
 from mmdecode.speculative.dynamic_tree import best_first, is_sized
 from mmdecode.speculative.table import Context, Table
 
@@ -50,9 +50,9 @@ class NGram(Drafter):
     table: Table = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        require(self.nodes is None or self.nodes in range(1, 257), "NGram's nodes must be from 1 to 256.")
-        require(self.order in range(1, 17), "NGram's order must be from 1 to 16.")
-        require(self.capacity >= 1, "NGram's capacity must be 1 or more.")
+        checks.count(self, "nodes", high=MOST_NODES, optional=True)
+        checks.count(self, "order", high=16)
+        checks.number(self, "capacity", low=1)
         object.__setattr__(self, "table", Table(self.order, self.capacity))
 
     @property

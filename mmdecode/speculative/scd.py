@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional as F
 
+from mmdecode.core import checks
 from mmdecode.core.contrast import contrast
 from mmdecode.core.drafts import Proposer
 from mmdecode.core.method import Guide
 from mmdecode.core.scores import Evidence
 from mmdecode.core.state import RequestState
-from mmdecode.errors import require
 from mmdecode.speculative.draft_model import DraftModel
 
 
@@ -27,7 +27,8 @@ class SCD(DraftModel, Guide):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.alpha >= 0 and 0 <= self.beta <= 1, "SCD's alpha must be 0 or more, and its beta from 0 to 1.")
+        checks.number(self, "alpha")
+        checks.number(self, "beta", high=1)
 
     def start(self, row: RequestState) -> Proposer:
         return row.engine.drafting(self)

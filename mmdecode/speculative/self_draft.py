@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from mmdecode.core import checks
 from mmdecode.core.context import MethodContext
-from mmdecode.core.drafts import Guess, Proposer, Rehearsal
+from mmdecode.core.drafts import MOST_NODES, Guess, Proposer, Rehearsal
 from mmdecode.core.method import Drafter
 from mmdecode.core.model import Adapter, Feature
 from mmdecode.core.notation import outline
@@ -36,10 +37,10 @@ class SelfDraft(Drafter):
     nodes: int | None = None
 
     def __post_init__(self) -> None:
-        require(self.nodes is None or self.nodes in range(1, 257), "SelfDraft's nodes must be from 1 to 256.")
-        require(self.exit is None or self.exit >= 1, "SelfDraft's exit must be 1 or more.")
-        require(0 <= self.confidence <= 1, "SelfDraft's confidence must be from 0 to 1.")
-        require(self.depth >= 1, "SelfDraft's depth must be 1 or more.")
+        checks.count(self, "nodes", high=MOST_NODES, optional=True)
+        checks.count(self, "exit", optional=True)
+        checks.number(self, "confidence", high=1)
+        checks.count(self, "depth")
 
     @property
     def size(self) -> int | None:

@@ -14,7 +14,8 @@ from mmdecode.core.results import Choice
 from mmdecode.core.state import RequestState
 from mmdecode.errors import require
 from mmdecode.hallucination.margin import Margin
-from mmdecode.hallucination.wording import Wording, plain_request
+from mmdecode.hallucination.side_requests import plain_request
+from mmdecode.hallucination.wording import Wording
 from mmdecode.verification.closing import is_named
 from mmdecode.verification.things import Span
 

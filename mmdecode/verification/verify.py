@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from mmdecode.adapters.vision import VisionAdapter
+from mmdecode.core import checks
 from mmdecode.core.guard import Guard, Replace
 from mmdecode.core.method import WithSideRequests
 from mmdecode.core.model import Adapter
 from mmdecode.core.state import RequestState
 from mmdecode.errors import UnsupportedError, require
-from mmdecode.hallucination import settings
 from mmdecode.hallucination.margin import Margin
 from mmdecode.hallucination.wording import check_template
 from mmdecode.verification import sentences, tokens
@@ -46,9 +46,9 @@ class Verify(Guard):
     finder: Finder | None = None
 
     def __post_init__(self) -> None:
-        settings.number(self, "threshold", low=-1000, high=1000)
-        settings.number(self, "refill", high=16, whole=True)
-        settings.text(self, "question")
+        checks.number(self, "threshold", low=-1000, high=1000)
+        checks.number(self, "refill", high=16, whole=True)
+        checks.text(self, "question")
         require(THING in self.question, f"Verify's question must have {THING} where it names the thing.")
         for name in ("mark", "repeats"):
             require(isinstance(getattr(self, name), bool), f"Verify's {name} must be true or false.")

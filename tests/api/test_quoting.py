@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmdecode as mm
-from mmdecode.api import specs
+from mmdecode.api import registry, specs
 from mmdecode.jobs.compare_sets import contenders
 
 TEXTS = st.lists(st.sampled_from([*"a+,= '\"/\\(:1\n{}", "{a,b}", "+a.py:", "none", "first=", "+vcd"]), max_size=6).map(
@@ -28,7 +28,7 @@ class Worded(mm.Guide):
 @given(st.builds(Worded, TEXTS, TEXTS | st.none(), st.lists(TEXTS, max_size=3).map(tuple), TEXTS))
 def test_any_text_survives_its_spec(method):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(specs, "builtin", lambda: {"worded": Worded, "vcd": mm.VCD})
+        patch.setattr(registry, "builtin", lambda: {"worded": Worded, "vcd": mm.VCD})
         assert specs.resolve(specs.spec(method)) == [method]
 
 

@@ -169,7 +169,7 @@ def test_on_text(options):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("jacobi:window=0", "from 1 to 256"),
+        ("jacobi:window=0", "between 1 and 256"),
         ("jacobi:init=above", "no token above"),
         ("jacobi:variant=sjd+ngram", "no second drafter"),
         ("cfg", "is for image"),

@@ -191,7 +191,7 @@ def test_a_good_guest(kind):
         ("var", {"compile": True}, "Llama-shaped"),
         ("var", {"size": 16}, "7x7 pixels only"),
         ("zipar", {"methods": "zipar+jacobi"}, "ZipAR draws many tokens a pass"),
-        ("zipar", {"methods": "zipar:window=1"}, "2 or more"),
+        ("zipar", {"methods": "zipar:window=1"}, "between 2 and"),
         ("zipar", {"methods": "varcode"}, "VARCoDe is for VAR"),
         ("var", {"methods": "varcode:refiner=absent.pth"}, "does not exist"),
         ("student", {"guidance": 2}, "takes no guidance"),

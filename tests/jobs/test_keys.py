@@ -15,7 +15,8 @@ import pytest
 import torch
 
 import mmdecode as mm
-from mmdecode.api import specs
+from mmdecode.api import registry, specs
+from mmdecode.core import notation
 from mmdecode.core.controls import Ablation, Sharpening
 from mmdecode.jobs.compare_sets import contenders
 from mmdecode.jobs.tasks import fingerprint
@@ -148,8 +149,8 @@ def edited_key(tmp_path, monkeypatch):
 
 
 def test_built_in_methods_keep_their_specs_as_keys():
-    for kind in specs.builtin().values():
-        method = kind(**{item.name: "folder" for item in specs.settings(kind) if item.default is MISSING})
+    for kind in registry.builtin().values():
+        method = kind(**{item.name: "folder" for item in notation.settings(kind) if item.default is MISSING})
         assert method.key() == specs.spec(method)
     assert mm.ICD(role="a+b").key() == "icd:alpha=1.0,beta=0.1,role=a+b"
     assert mm.CFG(negative="none").key() != mm.CFG().key()

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from openai.types import ErrorObject
 
 import mmdecode as mm
-from mmdecode.api import specs
+from mmdecode.api import registry
 from mmdecode.cli import main
 from mmdecode.core.notation import settings
 from mmdecode.server import ServerConfig, create_app
@@ -200,7 +200,7 @@ def test_the_operator_can_close_methods_and_still_offer_presets(tmp_path):
 
 def test_no_open_method_has_a_setting_that_could_name_a_file():
     """A new setting that takes text must be judged before clients can reach it."""
-    assert specs.builtin().keys() - set(open_methods()) == {
+    assert registry.builtin().keys() - set(open_methods()) == {
         "agla",
         "clipguided",
         "cspd",
@@ -212,7 +212,7 @@ def test_no_open_method_has_a_setting_that_could_name_a_file():
     }
     texts = {
         item.name
-        for kind in map(specs.lookup, open_methods())
+        for kind in map(registry.lookup, open_methods())
         for item in settings(kind)
         if "str" in str(get_type_hints(kind)[item.name])
     }

@@ -86,7 +86,7 @@ def test_it_rests_when_it_loses_and_remembers_that(settings, share, pays, monkey
         ("selfdraft:exit=5", "past this model's 4 layers"),
         ("selfdraft:skip=1/4", "outside this model's"),
         ("selfdraft:exit=1,skip=0", "leave no layer"),
-        ("selfdraft:confidence=2", "from 0 to 1"),
+        ("selfdraft:confidence=2", "between 0 and 1"),
     ],
 )
 def test_refusals(spec, message):

@@ -13,7 +13,7 @@ import regex
 import torch
 
 import mmdecode as mm
-from mmdecode.api import specs
+from mmdecode.api import registry
 from mmdecode.checking.answering import every_method
 from mmdecode.errors import UnsupportedError
 from mmdecode.search.schemas import close_objects
@@ -253,7 +253,7 @@ def test_a_pattern_that_spells_a_special_token_says_so():
 
 
 def test_every_method_that_writes_words_of_its_own_is_known():
-    writers = {name for name, kind in specs.builtin().items() if getattr(kind, "overrules", False)}
+    writers = {name for name, kind in registry.builtin().items() if getattr(kind, "overrules", False)}
     assert writers == {"mvp", "probe"}
     with pytest.raises(UnsupportedError):
         ask(choices=["yes", "no"], methods="mvp")

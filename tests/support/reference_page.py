@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 import mmdecode as mm
-from mmdecode.api import specs
+from mmdecode.api import registry
 from mmdecode.core import tree
 
 PAGE = Path(__file__).parents[2] / "docs/api.md"
@@ -154,7 +154,7 @@ def link(name: str) -> str:
 
 
 def page() -> str:
-    methods = set(specs.builtin().values())
+    methods = set(registry.builtin().values())
     names = sorted((name for name in mm.__all__ if getattr(mm, name) not in methods), key=str.lower)
     functions = [name for name in names if inspect.isfunction(getattr(mm, name))]
     others = [name for name in names if name not in functions]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mmdecode.adapters.generators.packing import kernel_for, pack
+from mmdecode.adapters.generators.packing import linear_kernel, pack
 from mmdecode.runner.kernels.linears import PLAIN
 
 TIMESTEPS = 1000  # in training
@@ -120,7 +120,7 @@ class Denoiser:
 
     def __init__(self, head: Head, bound: float | None = None, compile: bool = False) -> None:
         self.head, self.bound, self.compiled, self.width = head, bound, compile, head.input_proj.out_features
-        kernel = PLAIN if compile else kernel_for([part for part in head.modules() if isinstance(part, nn.Linear)])
+        kernel = PLAIN if compile else linear_kernel([part for part in head.modules() if isinstance(part, nn.Linear)])
         self.name = f"hoisted/{'compiled' if compile else kernel}"
         self.modulate = pack(kernel, *(part.adaLN_modulation[1] for part in (*head.res_blocks, head.final_layer)))
         self.outputs = (3 * len(head.res_blocks) + 2) * self.width

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoImageProcessor, ImageGPTForCausalImageModeling
 
 from mmdecode.adapters.generators.base import Condition, Frame
-from mmdecode.adapters.generators.packing import kernel_for, pack
+from mmdecode.adapters.generators.packing import linear_kernel, pack
 from mmdecode.adapters.generators.pretrained import Pretrained
 from mmdecode.core.model import ForwardContext, Runtime
 from mmdecode.errors import require
@@ -23,7 +23,7 @@ class _Blocks(Runtime):
     def __init__(self, model: Any, packed: bool) -> None:
         self.model, self.blocks, self.depth = model, model.transformer.h, len(model.transformer.h)
         linears = [(b.attn.c_attn, b.attn.c_proj, b.mlp.c_fc, b.mlp.c_proj) for b in self.blocks]
-        kernel = kernel_for([linear for own in linears for linear in own]) if packed else PLAIN
+        kernel = linear_kernel([linear for own in linears for linear in own]) if packed else PLAIN
         self.name = "portable" if kernel == PLAIN else f"tuned/{kernel}"
         self.linears = [[pack(kernel, linear) for linear in own] for own in linears]
 

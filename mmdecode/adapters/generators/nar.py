@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from mmdecode.adapters.generators.frames import Frame
 from mmdecode.adapters.generators.llamagen import LlamaGen
-from mmdecode.adapters.generators.packing import kernel_for
+from mmdecode.adapters.generators.packing import linear_kernel
 from mmdecode.core.model import ForwardContext, Output, Rotary, Runtime, StepContext
 from mmdecode.core.tree import TRUNK
 from mmdecode.core.waves import WaveOrder
@@ -55,7 +55,7 @@ def _kernel_like(runtime: Runtime, head: nn.Module) -> str:
     """The kernel on which a further head runs as the runtime's own does."""
     if runtime.precision:
         return INT8
-    return kernel_for([head]) if "tuned" in runtime.name else PLAIN
+    return linear_kernel([head]) if "tuned" in runtime.name else PLAIN
 
 
 class _TwoHeads(Runtime):

@@ -11,9 +11,9 @@ from mmdecode.compat import user_hooks
 from mmdecode.runner.kernels.linears import PLAIN, Linear, best_kernel, fuse
 
 
-def kernel_for(modules: Sequence[Any]) -> str:
+def is_packable(modules: Sequence[Any]) -> bool:
     """Weights are packed only in float32 on the CPU, and only if calling their modules would do nothing more."""
-    ordinary = all(
+    return not torch.is_autocast_enabled("cpu") and all(
         type(module) in (nn.Linear, Conv1D)
         and type(module.weight) is nn.Parameter
         and module.weight.is_cpu
@@ -21,7 +21,10 @@ def kernel_for(modules: Sequence[Any]) -> str:
         and not (user_hooks(module) or "forward" in vars(module))
         for module in modules
     )
-    return best_kernel() if ordinary and not torch.is_autocast_enabled("cpu") else PLAIN
+
+
+def linear_kernel(modules: Sequence[Any]) -> str:
+    return best_kernel() if is_packable(modules) else PLAIN
 
 
 def pack(kernel: str, *modules: Any) -> Linear:

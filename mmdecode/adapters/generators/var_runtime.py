@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from mmdecode.adapters.generators.packing import kernel_for
+from mmdecode.adapters.generators.packing import is_packable
 from mmdecode.adapters.generators.var_network import VECTORS, Block, Layer, VARNetwork, modulated
 from mmdecode.core.model import ForwardContext, Runtime
 from mmdecode.runner.decode import DecodeContext
@@ -35,7 +35,7 @@ class ScaleRuntime(Runtime):
     def __init__(self, network: VARNetwork, packs: bool, arithmetic: Arithmetic | None) -> None:
         self.depth = len(network.blocks)
         matrices = [matrix for block in network.blocks for matrix in block.matrices]
-        is_ordinary = packs and kernel_for([*matrices, network.head]) != PLAIN
+        is_ordinary = packs and is_packable([*matrices, network.head])
         to_pack = [network.head] if arithmetic else [*matrices, network.head]
         kernel = packing.kernel_for(to_pack) if is_ordinary else PLAIN  # which also asks whether the copies fit
         if arithmetic is None:

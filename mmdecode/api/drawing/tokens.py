@@ -93,13 +93,19 @@ class CausalDrawing(Drawing):
             return None
         return self.frame.with_markers(self.start.grid(self.generator).masked_fill(self.start.redrawn, UNKNOWN)).numpy()
 
+    @property
+    def _guides(self) -> list[Method]:
+        return [self.guidance] if self.guidance.scale != 1 else []
+
+    def _framing(self, forced: Numbers | None) -> list[Method]:
+        is_needed = len(self.frame.codes) < self.generator.vocabulary or forced is not None
+        return [Framing(self.frame, self.generator, forced)] if is_needed else []
+
     def _around(self, methods: Sequence[Method], given: Numbers | None) -> list[Method]:
         """Guidance before the methods, and what the frame and the given tokens need after them."""
-        guidance = [self.guidance] if self.guidance.scale != 1 else []
-        in_waves = [InWaves()] if given is not None and takes_drafter(methods) else []
-        is_framed = len(self.frame.codes) < self.generator.vocabulary or (given is not None and not in_waves)
-        framing = [Framing(self.frame, self.generator, None if in_waves else given)] if is_framed else []
-        return [*guidance, *methods, *in_waves, *framing]
+        if given is not None and takes_drafter(methods):
+            return [*self._guides, *methods, InWaves(), *self._framing(None)]
+        return [*self._guides, *methods, *self._framing(given)]
 
     def prompt(self, condition: Condition) -> PicturePrompt:
         prompt = self.generator.prompt(condition, self.frame)
@@ -167,7 +173,7 @@ class CausalDrawing(Drawing):
         def log_probability(choice: Choice) -> tuple[int, Tensor]:
             return choice.position, (choice.guided / (self.temperature or 1.0)).log_softmax(-1)[choice.token].clone()
 
-        methods = self._around([], np.zeros(0, np.int64))  # each request brings its own given tokens
+        methods = [*self._guides, InWaves(), *self._framing(None)]  # each request brings its own given tokens
         requests = (
             Request(
                 replace(self.prompt(picture.prompt), given=np.array(picture.tokens)),

@@ -12,17 +12,17 @@ from mmdecode.utils.terminal import printable
 
 
 def describe(name: str) -> dict[str, Any]:
-    from mmdecode.api import specs
+    from mmdecode.api import registry
     from mmdecode.core.guard import Guard
-    from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, Method
+    from mmdecode.core.method import Drafter, Dropper, Guide, Intervention, overrides
     from mmdecode.core.notation import settings
     from mmdecode.image_ar.masked import Filler, Sampler
     from mmdecode.image_ar.relay import Relay
 
-    kind = specs.lookup(name)
+    kind = registry.lookup(name)
     bases = (Dropper, Intervention, Guide, Guard, Drafter, Filler, Sampler, Relay)
     slots = [slot.__name__.lower() for slot in bases if issubclass(kind, slot)]
-    slots += [hook for hook in ("search", "prepare") if getattr(kind, hook) is not getattr(Method, hook)]
+    slots += [hook for hook in ("search", "prepare") if overrides(kind, hook)]
     return {
         "name": name.lower(),
         "slots": slots,
@@ -49,9 +49,9 @@ def command(
     with heavy_imports():
         from mmdecode.adapters import families
         from mmdecode.adapters.generators.families import PRETRAINED
-        from mmdecode.api import specs
+        from mmdecode.api import registry
 
-    methods = [describe(each) for each in ([name] if name else specs.names())]
+    methods = [describe(each) for each in ([name] if name else registry.names())]
     if as_json:
         print(json.dumps(methods, indent=2))
         return

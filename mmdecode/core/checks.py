@@ -1,0 +1,51 @@
+"""Checking a method's settings, by their names."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+from mmdecode.core.base import MethodBase
+from mmdecode.errors import require, unknown
+
+
+def number(
+    method: MethodBase, name: str, low: float = 0, high: float = math.inf, whole: bool = False, optional: bool = False
+) -> None:
+    """Refuse a setting that is not a finite number from `low` to `high`. An `optional` one may be `None`."""
+    value = getattr(method, name)
+    if optional and value is None:
+        return
+    kind = "a whole number" if whole else "a number"
+    bounds = f"of {low} or more" if high == math.inf else f"between {low} and {high}"
+    is_number = (isinstance(value, Integral) and not isinstance(value, bool)) if whole else isinstance(value, Real)
+    require(
+        is_number and math.isfinite(value) and low <= float(value) <= high,
+        f"{method.name}'s {name} must be {kind} {bounds}, not {value!r}.",
+    )
+
+
+def count(method: MethodBase, name: str, high: float = math.inf, optional: bool = False) -> None:
+    number(method, name, 1, high, whole=True, optional=optional)
+
+
+def positive(method: MethodBase, name: str) -> None:
+    value = getattr(method, name)
+    is_valid = isinstance(value, Real) and 0 < float(value) < math.inf
+    require(is_valid, f"{method.name}'s {name} must be a number above 0, not {value!r}.")
+
+
+def share(method: MethodBase, name: str, optional: bool = False) -> None:
+    value = getattr(method, name)
+    is_valid = (optional and value is None) or (isinstance(value, Real) and 0 < float(value) <= 1)
+    require(is_valid, f"{method.name}'s {name} is a fraction, above 0 and at most 1, not {value!r}.")
+
+
+def text(method: MethodBase, name: str) -> None:
+    value = getattr(method, name)
+    require(isinstance(value, str) and value.strip(), f"{method.name}'s {name} must be some text, not {value!r}.")
+
+
+def choice(method: MethodBase, name: str, options: Collection[str], optional: bool = False) -> None:
+    value = getattr(method, name)
+    if not (optional and value is None) and str(value) not in options:
+        raise unknown(f"{method.name} {name}", str(value), options)
