@@ -9,8 +9,9 @@ Except for `speed`, give the drafters a size, such as `msd:path=drafter,nodes=5,
 """
 
 import argparse
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from itertools import count
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ import numpy as np
 import mmdecode as mm
 from benchmarks.captions import PROMPT, SIDE, TOKENS
 from benchmarks.decode import maker
-from benchmarks.timing import interleave, machine, now, ratio
+from benchmarks.timing import machine, now, ratio
 from mmdecode.api.call import Call
 from mmdecode.api.specs import resolve
 from mmdecode.core.encoder_cache import EncoderCache
@@ -27,6 +28,7 @@ from mmdecode.defaults import DEFAULT_MODEL
 from mmdecode.training.online import OnlineLearner
 
 LEVELS = 4
+TURN = 8  # tokens per row
 
 
 def tokens_by_pass(call: Call, photos: Sequence[Path], prompt: str) -> list[list[int]]:
@@ -61,33 +63,64 @@ def accuracy(
     print(f"| {spec} | {per_level(counts) if given.part == 'levels' else per_pass(counts)} |", flush=True)
 
 
+class Decoding:
+    """One batch on an engine of its own, timed from when every row has its first token."""
+
+    def __init__(self, call: Call, photos: Sequence[Path], prompt: str, seed: int) -> None:
+        requests = [call.ask(photo, prompt, seed=seed + number, tag=number) for number, photo in enumerate(photos)]
+        self._steps = call.engine.steps(requests)
+        self.answers: list[list[int]] = [[] for _ in photos]
+        self.seconds, self.tokens, self.passes = 0.0, 0, 0
+        self.is_over = False
+        while not all(self.answers):
+            self._step()
+        self.tokens = self.passes = 0
+
+    def advance_to(self, tokens: int) -> None:
+        began = now()
+        while self.tokens < tokens and not self.is_over:
+            self._step()
+        self.seconds += now() - began
+
+    def _step(self) -> None:
+        outputs = next(self._steps, None)
+        self.is_over = outputs is None
+        for output in outputs or ():
+            self.answers[output.tag] += output.new_tokens
+            self.tokens += len(output.new_tokens)
+            self.passes += bool(output.new_tokens)
+
+
+def in_turns(batches: Sequence[Decoding], rows: int) -> None:
+    """A shared machine's speed drifts within seconds, by more than a resting drafter costs. So turns are short."""
+    for turn in count(1):
+        first = turn % len(batches)
+        for batch in (*batches[first:], *batches[:first]):
+            batch.advance_to(turn * TURN * rows)
+        if all(batch.is_over for batch in batches):
+            return
+
+
 def speed(vlm: mm.VLM, photos: Sequence[Path], batch: int, given: argparse.Namespace, options: dict[str, Any]) -> None:
     """The first batch warms up, and is where the drafters first learn what this batch size costs."""
-
-    def decode(make: Callable[[], list[Any]], group: Sequence[Path]) -> list[mm.Answer]:
-        return vlm.ask_many(
-            group, given.prompt, methods=make(), seed=photos.index(group[0]), batch_size=batch, **options
-        )
-
-    def seconds(answers: Sequence[mm.Answer]) -> float:
-        return max(own.stats.seconds for own in answers) - max(own.stats.first_token_seconds for own in answers)
-
     makers = {"no method": list, **{spec: maker(spec, given.table) for spec in given.sets}}
-    first, *groups = [photos[start : start + batch] for start in range(0, len(photos) - batch + 1, batch)]
-    timings = interleave(
-        {name: partial(decode, make) for name, make in makers.items()}, groups[: given.rounds], [first]
-    )
-    runs = {name: [answers for _, answers in own] for name, own in timings.items()}
-    plain = [answer.tokens for answers in runs["no method"] for answer in answers]
-    for name, own in runs.items():
-        answers = [answer for answers in own for answer in answers]
-        tokens = sum(answer.stats.new_tokens - 1 for answer in answers)
-        same = sum(answer.tokens == theirs for answer, theirs in zip(answers, plain, strict=True))
+    runs: dict[str, list[Decoding]] = {name: [] for name in makers}
+    for start in range(0, len(photos) - batch + 1, batch)[: 1 + given.rounds]:
+        for name, make in makers.items():
+            call = Call(vlm.adapter, methods=make(), batch_size=batch, **options)
+            runs[name].append(Decoding(call, photos[start : start + batch], given.prompt, seed=start))
+        in_turns([own[-1] for own in runs.values()], batch)
+
+    plain = runs["no method"][1:]
+    expected = [answer for run in plain for answer in run.answers]
+    for name, (_, *own) in runs.items():
+        tokens = sum(run.tokens for run in own)
+        answers = [answer for run in own for answer in run.answers]
         cells = [
-            f"{1e3 * sum(map(seconds, own)) / tokens:.1f} ms",
-            ratio([*map(seconds, runs["no method"])], [*map(seconds, own)]),
-            f"{tokens / sum(answer.stats.passes - 1 for answer in answers):.2f} per pass",
-            f"{same} of {len(plain)} the same",
+            f"{1e3 * sum(run.seconds for run in own) / tokens:.1f} ms",
+            ratio([run.seconds for run in plain], [run.seconds for run in own]),
+            f"{tokens / sum(run.passes for run in own):.2f} per pass",
+            f"{sum(map(eq, answers, expected))} of {len(expected)} the same",
         ]
         print(f"| {batch} | {name} | {' | '.join(map(str, cells))} |", flush=True)
 
@@ -118,10 +151,11 @@ def main() -> None:
     parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--temperature", type=float, action="append", help="repeatable; by default 0")
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--encoder", help="a precision for the image encoder, which is not timed")
     given = parser.parse_args()
     given.batch = given.batch or [1]
     photos = sorted(given.photos.glob("*.jpg"))[1 : given.count + 1]
-    vlm, memory = mm.load(given.model, device="cpu"), EncoderCache()
+    vlm, memory = mm.load(given.model, device="cpu", encoder_precision=given.encoder), EncoderCache()
     print(machine())
 
     for temperature in given.temperature or [0.0]:

@@ -18,6 +18,14 @@ class _Drafts(Protocol[P_co]):
     def drafting(self, engine: MethodContext) -> P_co: ...
 
 
+@dataclass
+class DraftPrices:
+    """What the latest timings say, so that a drafter can leave out work that cannot pay. 0 until that is known."""
+
+    break_even: float = 0.0  # the probability below which a guess costs more time than it saves
+    pace: float = 0.0  # seconds per token of one request
+
+
 @dataclass(frozen=True, eq=False)
 class MethodContext:
     """What a hook gets as `engine` or `row.engine`. Requests with the same method objects and beams share one."""
@@ -36,6 +44,7 @@ class MethodContext:
     trees: bool = True  # whether drafts may branch, or must be chains
     drafts: bool = True  # whether a pass can score any
     rehearsal: Any = field(default=None, kw_only=True, repr=False)  # a `Rehearsal`, for a drafter
+    prices: DraftPrices = field(default_factory=DraftPrices, init=False, repr=False)
     search: Any = field(default=None, init=False, repr=False)  # the `Search`, once it is made
     _proposers: dict[int, Any] = field(default_factory=dict, repr=False)
 

@@ -20,6 +20,10 @@ from mmdecode.errors import require
 from mmdecode.search.costs import Costs
 from mmdecode.search.ledger import MAX_NODES, Ledger
 
+# Rows that get ahead finish early, and leave the last steps to a smaller batch, in which a token costs more.
+_WORTH_IN_A_BATCH = 0.9  # of an accepted guess, in tokens
+_PACE_WEIGHT = 0.3  # of the latest step, in a running mean
+
 
 def pool(
     drafts: Sequence[Sequence[Guess]],
@@ -44,6 +48,10 @@ def pool(
 
 def _tokens_left(row: RequestState) -> int:
     return row.request.max_new_tokens - len(row.tokens) - 1
+
+
+def _worth(rows: int) -> float:
+    return 1.0 if rows == 1 else _WORTH_IN_A_BATCH
 
 
 def _is_allowed(row: RequestState, path: tuple[int, ...]) -> bool:
@@ -72,6 +80,7 @@ class _Bet:
     costs: Costs
     ledger: Ledger
     began: float
+    plain: float  # seconds for a step without a draft; 0 if that was not known yet
     drafted: int  # nodes, over all rows
     expected: float  # accepted tokens, by the drafters' own word
     drafting_seconds: float
@@ -117,14 +126,9 @@ class DraftBudget:
             self._bet = None
 
     def _hang_guesses(self, rows: Sequence[RequestState]) -> None:
-        began = DraftBudget.clock()
-        if self.size is None:
-            costs = self._costs(len(rows))
-            ledger = self._ledger(costs)
-            pooled = self._guesses(rows, ledger.limit)
-            pooled = self._cut(pooled, costs, ledger, DraftBudget.clock() - began + self._learning)
-        else:
-            pooled = self._guesses(rows, self.size - 1)
+        if not any(map(_tokens_left, rows)):
+            return
+        pooled = self._paying_guesses(rows) if self.size is None else self._guesses(rows, self.size - 1)
         for row, guesses in zip(rows, pooled, strict=True):
             for parent, token, _ in guesses:
                 row.tree.add(parent + 1, token)
@@ -139,6 +143,16 @@ class DraftBudget:
         for proposer in self.proposers:
             proposer.observe(rows, verdict)
         self._learning = DraftBudget.clock() - began
+
+    def _paying_guesses(self, rows: Sequence[RequestState]) -> list[list[Guess]]:
+        began = DraftBudget.clock()
+        costs = self._costs(len(rows))
+        ledger = self._ledger(costs)
+        limit = ledger.limit if costs.plain else 0  # a draft is judged against a plain step, so those are timed first
+        if limit:
+            self.engine.prices.break_even = costs.break_even(len(rows))
+        pooled = self._guesses(rows, limit)
+        return self._cut(pooled, costs, ledger, DraftBudget.clock() - began + self._learning)
 
     def _guesses(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
         if not limit:
@@ -159,22 +173,28 @@ class DraftBudget:
             (-guess.probability, rank, row) for row, own in enumerate(pooled) for rank, guess in enumerate(own)
         )
         gains = [0.0, *accumulate(-negated for negated, _, _ in ranked)]  # tokens expected of the best n guesses
-        trust = ledger.trust
+        worth = ledger.trust * _worth(len(pooled))
 
         def tokens_per_second(option: tuple[int, float]) -> float:
             guesses, seconds = option
-            return (len(pooled) + trust * gains[guesses]) / (seconds + drafting_seconds)
+            return (len(pooled) + worth * gains[guesses]) / (seconds + drafting_seconds)
 
-        drafted, _ = max(costs.estimates(len(ranked)), key=tokens_per_second)
+        best = max(costs.estimates(len(ranked)), key=tokens_per_second)
+        drafted, _ = best
+        self._note_pace(len(pooled) / tokens_per_second(best))
         counts = Counter(row for _, _, row in ranked[:drafted])
         if ranked:
             ledger.note_size(max(counts.values(), default=0))
-        self._bet = _Bet(costs, ledger, DraftBudget.clock(), drafted, gains[drafted], drafting_seconds)
+        self._bet = _Bet(costs, ledger, DraftBudget.clock(), costs.plain, drafted, gains[drafted], drafting_seconds)
         return [own[: counts[row]] for row, own in enumerate(pooled)]
 
+    def _note_pace(self, seconds: float) -> None:
+        prices = self.engine.prices
+        prices.pace += _PACE_WEIGHT * (seconds - prices.pace)
+
     def _costs(self, rows: int) -> Costs:
-        setting = (self.engine.runtime.name, self._names, (rows - 1).bit_length(), torch.get_num_threads())
-        return Costs.of(self.engine.adapter.model, setting)
+        setting = (self.engine.runtime.name, self._names, torch.get_num_threads())
+        return Costs.of(self.engine.adapter.model, setting, rows)
 
     def _ledger(self, costs: Costs) -> Ledger:
         """Drafts that lose in a full batch may pay in its tail, so each batch size is judged by itself."""
@@ -186,7 +206,9 @@ class DraftBudget:
         seconds = DraftBudget.clock() - bet.began
         bet.costs.record(bet.drafted, seconds)
         bet.ledger.note_accuracy(bet.expected if bet.drafted else None, accepted)
-        if plain := bet.costs.plain:
+        if plain := bet.plain:
             # A step without guesses is a plain one, however long it happened to take.
             steps = (seconds / plain if bet.drafted else 1.0) + bet.drafting_seconds / plain
-            bet.ledger.note_saving(1 + accepted / rows - steps, 1 + bet.ledger.trust * bet.expected / rows - steps)
+            per_token = _worth(rows) / rows  # plain steps saved
+            promised = bet.ledger.trust * bet.expected
+            bet.ledger.note_saving(1 + accepted * per_token - steps, 1 + promised * per_token - steps)

@@ -125,7 +125,7 @@ class Following(Proposer):
                 f"{method.name}'s small model cannot score trees: {obstacle}. Use another small model, or NGram."
             ) from None
         bounds = TreeBounds(method.depth, method.top_k, thrifty=not is_sized(engine))
-        self.grower = LevelGrower(bounds, self.small.device)
+        self.grower = LevelGrower(bounds, self.small.device, engine.prices)
         self.reputation = outline(method) if is_plain(method.model) else None
         self._price = 0.0  # of the small model's first token for an image, as a share of the target's
         if isinstance(small := self.small, VisionAdapter):

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from mmdecode.core.context import MethodContext
+from mmdecode.core.context import DraftPrices, MethodContext
 from mmdecode.core.drafts import Guess
 from mmdecode.core.method import Drafter
 from mmdecode.core.state import RequestState
@@ -21,7 +21,7 @@ from mmdecode.speculative.odds import likeliest
 T = TypeVar("T")
 
 FAINT = 0.02  # guesses below these odds never pay
-_YIELD = 0.5  # tokens gained by expanding a node that is sure to be reached, less the cost of checking them
+_YIELD = 0.5  # tokens gained by expanding a node that is sure to be reached
 _WORTH_A_ROW = 0.15  # probability below which a node is not expanded on a CPU, where rows are not free
 
 
@@ -75,8 +75,8 @@ class TreeBounds:
 class LevelGrower:
     """EAGLE-2's dynamic tree: expand the likeliest nodes of each level, then keep the best of all."""
 
-    def __init__(self, bounds: TreeBounds, device: torch.device) -> None:
-        self.bounds = bounds
+    def __init__(self, bounds: TreeBounds, device: torch.device, prices: DraftPrices) -> None:
+        self.bounds, self.prices = bounds, prices
         self._has_kernel = device.type == "cpu" and best_kernel() == "native"
         self._level_seconds = 0.0  # a running mean
 
@@ -93,7 +93,7 @@ class LevelGrower:
             logits = levels.below(tips) if level else levels.roots()
             count = min(self.bounds.width, limit)
             children = likeliest([rows[tip.row] for tip in tips], level, logits, ids, count, self._has_kernel)
-            least = _WORTH_A_ROW if self.bounds.thrifty and logits.is_cpu else 0.0
+            least = max(self.prices.break_even, _WORTH_A_ROW if self.bounds.thrifty and logits.is_cpu else 0.0)
             tips = self._hang(tips, *children, nodes, limit, least)
             if level:  # the first also reads the accepted tokens
                 self._level_seconds += 0.2 * (time.perf_counter() - began - self._level_seconds)
@@ -132,17 +132,12 @@ class LevelGrower:
     def _pays(self, tips: Sequence[Tip], rows: Sequence[RequestState]) -> bool:
         if not tips or not self.bounds.thrifty:
             return bool(tips)
-        saving = _YIELD * sum(tip.probability * _pace(rows[tip.row]) for tip in tips) / len(rows)
+        gain = _YIELD * sum(tip.probability - self.prices.break_even for tip in tips)  # tokens
+        saving = gain * self.prices.pace / len(rows)
         if saving > self._level_seconds:
             return True
         self._level_seconds *= 0.99  # so that one slow level does not end the deeper ones for good
         return False
-
-
-def _pace(row: RequestState) -> float:
-    """Seconds per token so far."""
-    stats = row.stats
-    return (stats.seconds - stats.first_token_seconds) / (stats.new_tokens - 1) if stats.new_tokens > 1 else 0.0
 
 
 def _best(nodes: Sequence[_Node], limit: int) -> list[Guess]:

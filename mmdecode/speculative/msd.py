@@ -27,7 +27,7 @@ from mmdecode.speculative.predicting import Predicting
 from mmdecode.speculative.target_states import table_rows
 
 # A drafter that suits its model has the next token among its guesses most of the time, even when sampling.
-_LEAST_DRAFTS, _LEAST_SHARE = 12, 0.1
+_LEAST_DRAFTS, _LEAST_SHARE = 8, 0.1  # few drafts, since one that does not soon rests
 
 
 @dataclass(frozen=True, eq=False)

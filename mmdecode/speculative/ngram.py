@@ -14,7 +14,7 @@ from mmdecode.core.notation import outline
 from mmdecode.core.scores import Pick
 from mmdecode.core.state import RequestState
 from mmdecode.core.tree import TRUNK
-from mmdecode.speculative.dynamic_tree import best_first, is_sized
+from mmdecode.speculative.dynamic_tree import FAINT, best_first, is_sized
 from mmdecode.speculative.table import Context, Table
 
 _DOUBT = 1.2  # weight of the shorter context, per distinct follower of the longer one
@@ -28,6 +28,7 @@ _ODDS_POWER, _NOISE_POWER = 1.3, 0.55
 _SURPRISE = 0.2  # the least weight of all other tokens together
 _UNSEEN_WEIGHT = 10.0  # times the probability that the table leaves to them
 _TRUST, _SAMPLED_TRUST = 0.5, 0.9  # in the candidates, against the token that was emitted
+_LESSONS = 256  # learnt together while drafting rests, since each pass leaves the processor's caches cold
 _PROMPT_TOKENS = 2048  # of the prompt's end, looked up like generated text
 
 
@@ -91,8 +92,10 @@ def under_noise(odds: Sequence[tuple[float, int]], noise: Callable[[int], float]
     return sorted(((weight / total, token) for weight, token in weights), reverse=True)
 
 
-def grow(tables: Sequence[Table], context: Context, order: int, limit: int, noise: Noise | None = None) -> list[Guess]:
-    """The `limit` likeliest continuations of `context`, as a tree."""
+def grow(
+    tables: Sequence[Table], context: Context, order: int, limit: int, noise: Noise | None = None, faint: float = FAINT
+) -> list[Guess]:
+    """The `limit` likeliest continuations of `context`, as a tree. None is less likely than `faint`."""
 
     def children(node: tuple[int, Context]) -> Iterator[tuple[float, int, tuple[int, Context]]]:
         level, history = node
@@ -100,7 +103,7 @@ def grow(tables: Sequence[Table], context: Context, order: int, limit: int, nois
         for chance, token in odds if noise is None else under_noise(odds, partial(noise, level)):
             yield chance, token, (level + 1, (*history, token)[-order:])
 
-    return best_first((0, context), children, limit)
+    return best_first((0, context), children, limit, faint)
 
 
 def _noise_of(row: RequestState) -> Noise | None:
@@ -113,10 +116,11 @@ def _noise_of(row: RequestState) -> Noise | None:
 class _Lookup(Proposer):
     def __init__(self, method: NGram, engine: MethodContext) -> None:
         self.shared, self.order, self.placeholders = method.table, method.order, engine.adapter.placeholders
-        self.recycle, self.fixed = method.recycle, is_sized(engine)
+        self.recycle, self.fixed, self.prices = method.recycle, is_sized(engine), engine.prices
         # Tables of about one size guess about equally well.
         self.reputation = (outline(method), len(method.table).bit_length() // 2)
         self._asked = False  # for a draft in this step; while drafting rests, so does recycling
+        self._lessons: list[tuple[Context, dict[int, float], int]] = []  # that the table has yet to take in
 
     def _history(self, row: RequestState, length: int) -> Context:
         """The context of the token at `length`."""
@@ -135,15 +139,17 @@ class _Lookup(Proposer):
 
     def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
         self._asked = True
+        self._learn()
         return [self._draft(row, limit) for row in rows]
 
     def _draft(self, row: RequestState, limit: int) -> list[Guess]:
         tables = [self.shared, self._prompt_table(row)]
-        return grow(tables, self._history(row, len(row.tokens)), self.order, limit, _noise_of(row))
+        faint = max(FAINT, self.prices.break_even)
+        return grow(tables, self._history(row, len(row.tokens)), self.order, limit, _noise_of(row), faint)
 
     def observe(self, rows: Sequence[RequestState], verdict: Verification) -> None:
-        candidates = self._candidates(rows, verdict) if self.recycle and (self._asked or self.fixed) else {}
-        self._asked = False
+        is_drafting, self._asked = self._asked or self.fixed, False
+        candidates = self._candidates(rows, verdict) if self.recycle and is_drafting else {}
         for row in rows:
             path = verdict.paths[row] or [TRUNK]
             first = len(row.tokens) - len(path)
@@ -152,14 +158,21 @@ class _Lookup(Proposer):
             for index, node in enumerate(path, first):
                 weights = {token: trust * share for token, share in candidates.pop(Pick(row, node), {}).items()}
                 weights[row.tokens[index]] = weights.get(row.tokens[index], 0) + 1 - sum(weights.values())
-                self._learn(self._history(row, index), weights, 0)
+                self._lessons.append((self._history(row, index), weights, 0))
         for (row, node), shares in candidates.items():
             history = (*self._history(row, row.trunk), *(row.tree.tokens[above] for above in row.tree.path(node)))
-            self._learn(history, {token: _UNVISITED * share for token, share in shares.items()}, 1)
+            self._lessons.append((history, {token: _UNVISITED * share for token, share in shares.items()}, 1))
+        if is_drafting or len(self._lessons) >= _LESSONS:
+            self._learn()
 
-    def _learn(self, history: Context, weights: dict[int, float], shortest: int) -> None:
-        if usable := {token: weight for token, weight in weights.items() if token not in self.placeholders}:
-            self.shared.learn(history, usable, shortest)
+    def release(self, row: RequestState) -> None:
+        self._learn()
+
+    def _learn(self) -> None:
+        lessons, self._lessons = self._lessons, []
+        for history, weights, shortest in lessons:
+            if usable := {token: weight for token, weight in weights.items() if token not in self.placeholders}:
+                self.shared.learn(history, usable, shortest)
 
     def _candidates(self, rows: Sequence[RequestState], verdict: Verification) -> dict[Pick, dict[int, float]]:
         picks = [Pick(row, node) for row in rows for node in range(len(row.tree))]

@@ -50,7 +50,8 @@ class Predicting(Proposer):
         visual: VisualMode | None,
         judge: Callable[[bool], None],
     ) -> None:
-        self.drafter, self.grower, self.visual, self.judge = drafter, LevelGrower(bounds, drafter.device), visual, judge
+        self.drafter, self.visual, self.judge = drafter, visual, judge
+        self.grower = LevelGrower(bounds, drafter.device, engine.prices)
         self.target = VisionAdapter.of(engine.adapter)
         self.taps = drafter.network.taps(self.target.depth)
         self.runner = LayerRunner(drafter, drafter.runtime())

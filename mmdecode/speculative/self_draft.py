@@ -90,7 +90,7 @@ class _Rehearsing(Proposer):
         self.rehearsal: Rehearsal = engine.rehearsal
         self.layers = method.layers(engine.adapter.depth)
         bounds = TreeBounds(method.depth, width=1, confidence=method.confidence)
-        self.grower = LevelGrower(bounds, engine.adapter.device)
+        self.grower = LevelGrower(bounds, engine.adapter.device, engine.prices)
         self.reputation = outline(method)
 
     def draft(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
