@@ -92,7 +92,10 @@ class Decoding:
 
 
 def in_turns(batches: Sequence[Decoding], rows: int) -> None:
-    """A shared machine's speed drifts within seconds, by more than a resting drafter costs. So turns are short."""
+    """A shared machine's speed drifts within seconds, by more than a resting drafter costs. So turns are short.
+
+    A request's own clock then counts the others' turns too, so `draftmodel` without `nodes` starts too early here.
+    """
     for turn in count(1):
         first = turn % len(batches)
         for batch in (*batches[first:], *batches[:first]):
@@ -155,6 +158,8 @@ def main() -> None:
     given = parser.parse_args()
     given.batch = given.batch or [1]
     photos = sorted(given.photos.glob("*.jpg"))[1 : given.count + 1]
+    if given.part == "speed" and len(photos) < 2 * max(given.batch):
+        parser.error("speed needs photos for two batches, since the first warms up. Raise --count.")
     vlm, memory = mm.load(given.model, device="cpu", encoder_precision=given.encoder), EncoderCache()
     print(machine())
 

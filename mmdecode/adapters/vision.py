@@ -274,9 +274,14 @@ class VisionAdapter(HasVideo):
         prefix = EmbeddedPrompt(self.arrange(replace(layout, image=image, tile=tile), prompt), embeds, additions)
         return prefix if filled.all() else prefix.select(filled.nonzero()[:, 0], renumber=True)
 
+    @property
+    def _slot_tokens(self) -> list[int]:
+        """Those whose embeddings an image or a frame replaces."""
+        return [own for own in (self.image_token, self.video_token) if own is not None]
+
     def is_placeholder(self, ids: Tensor) -> Tensor:
         """Whether each of `ids` is filled by an image or a frame."""
-        return torch.isin(ids, torch.tensor([own for own in (self.image_token, self.video_token) if own is not None]))
+        return torch.isin(ids, torch.tensor(self._slot_tokens))
 
     def without_progress(self) -> Self:
         """An adapter that shows no progress bars."""
@@ -320,7 +325,7 @@ class VisionAdapter(HasVideo):
     def _take(self, row: Sequence[int], images: list[Visual], frames: list[Visual]) -> Iterator[Visual]:
         """Those that fill a row's placeholders, from the ends of the two lists."""
         kinds = zip(row, self.frame_slots(row), strict=True)
-        slots = [is_frame for token, is_frame in kinds if token in (self.image_token, self.video_token)]
+        slots = [is_frame for token, is_frame in kinds if token in self._slot_tokens]
         used = 0
         while used < len(slots):
             kind, waiting = ("video", frames) if slots[used] else ("image", images)
@@ -389,7 +394,7 @@ class VisionAdapter(HasVideo):
             return str(self.processor.tokenizer.decode(list(tokens), skip_special_tokens=True))
 
     def places(self, prompt: Prompt) -> list[slice]:
-        slots = [index for index, token in enumerate(prompt.ids) if token in (self.image_token, self.video_token)]
+        slots = [index for index, token in enumerate(prompt.ids) if token in self._slot_tokens]
         counts = accumulate((visual.tokens for visual in prompt.images), initial=0)
         return [slice(slots[first], slots[stop - 1] + 1) for first, stop in pairwise(counts)]
 

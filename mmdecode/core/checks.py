@@ -2,10 +2,18 @@
 
 import math
 from collections.abc import Collection
-from numbers import Integral, Real
+from numbers import Real
+from typing import Any
 
 from mmdecode.core.base import MethodBase
 from mmdecode.errors import require, unknown
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return isinstance(value, Real) and math.isfinite(value)
+    except OverflowError:  # a huge whole number
+        return False
 
 
 def number(
@@ -17,11 +25,12 @@ def number(
         return
     kind = "a whole number" if whole else "a number"
     bounds = f"of {low} or more" if high == math.inf else f"between {low} and {high}"
-    is_number = (isinstance(value, Integral) and not isinstance(value, bool)) if whole else isinstance(value, Real)
-    require(
-        is_number and math.isfinite(value) and low <= float(value) <= high,
-        f"{method.name}'s {name} must be {kind} {bounds}, not {value!r}.",
-    )
+    is_valid = _is_finite(value) and low <= value <= high
+    if is_valid and whole:
+        is_valid = value == int(value) and not isinstance(value, bool)
+    require(is_valid, f"{method.name}'s {name} must be {kind} {bounds}, not {value!r}.")
+    if whole:
+        vars(method)[name] = int(value)  # 8.0 is no index
 
 
 def count(method: MethodBase, name: str, high: float = math.inf, optional: bool = False) -> None:
@@ -30,13 +39,13 @@ def count(method: MethodBase, name: str, high: float = math.inf, optional: bool 
 
 def positive(method: MethodBase, name: str) -> None:
     value = getattr(method, name)
-    is_valid = isinstance(value, Real) and 0 < float(value) < math.inf
+    is_valid = _is_finite(value) and value > 0
     require(is_valid, f"{method.name}'s {name} must be a number above 0, not {value!r}.")
 
 
 def share(method: MethodBase, name: str, optional: bool = False) -> None:
     value = getattr(method, name)
-    is_valid = (optional and value is None) or (isinstance(value, Real) and 0 < float(value) <= 1)
+    is_valid = (optional and value is None) or (_is_finite(value) and 0 < value <= 1)
     require(is_valid, f"{method.name}'s {name} is a fraction, above 0 and at most 1, not {value!r}.")
 
 

@@ -84,8 +84,8 @@ class CSpD(Filler):
         iterations = canvas.sampling.iterations
         alone = int(self.prefill * len(iterations))
         yield from canvas.fill(iterations[:alone])
-        for index in range(alone, len(iterations), int(self.gamma)):
-            group = iterations[index : index + int(self.gamma)]
+        for index in range(alone, len(iterations), self.gamma):
+            group = iterations[index : index + self.gamma]
             self._verify(canvas, group, _propose(canvas, group, draft, denoiser))
             yield group[-1].stop
 

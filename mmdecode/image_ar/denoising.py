@@ -71,7 +71,7 @@ class SpeculativeDenoising(Sampler):
         return torch.cat([tokens for tokens, _ in parts]), torch.cat([calls for _, calls in parts])
 
     def _run(self, chain: Chain, keys: Sequence[int], channels: int) -> tuple[Tensor, Tensor]:
-        device, window = chain.guidance.device, int(self.window)
+        device, window = chain.guidance.device, self.window
         warmth = log(chain.temperature)
         table = torch.stack([*chain.modulations()][::-1], 1)  # [branches, steps, n, outputs]
         tokens = torch.arange(len(keys), device=device)

@@ -40,7 +40,7 @@ class Jacobi(Drafter):
 
     @property
     def size(self) -> int | None:
-        return _WINDOWS[self.variant] if self.window is None else int(self.window)
+        return _WINDOWS[self.variant] if self.window is None else self.window
 
     def check(self, adapter: Adapter) -> None:
         super().check(adapter)

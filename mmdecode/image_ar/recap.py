@@ -28,7 +28,7 @@ class ReCAP(Filler):
         checks.share(self, "denoising")
 
     def fill(self, canvas: Canvas) -> Iterator[int]:
-        iterations, size = canvas.sampling.iterations, int(self.cheap) + 1
+        iterations, size = canvas.sampling.iterations, self.cheap + 1
         usual = int(self.full * len(iterations)) if self.cheap else len(iterations)
         steps = max(2, round(self.denoising * canvas.sampling.steps))
         yield from canvas.fill(iterations[:usual])

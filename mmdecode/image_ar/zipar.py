@@ -100,7 +100,7 @@ class ZipAR(Method):
         prompt = row.prompt
         assert isinstance(prompt, PicturePrompt)
         frame = prompt.frame
-        window = max(2, -(-2 * frame.columns // 3)) if self.window is None else int(self.window)
+        window = max(2, -(-2 * frame.columns // 3)) if self.window is None else self.window
         if window >= frame.columns:
             return prompt
         first = 0 if prompt.given is None else int((prompt.given == UNKNOWN).argmax()) // frame.stride

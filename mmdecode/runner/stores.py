@@ -44,7 +44,7 @@ class LastingStores:
 
     @property
     def idle(self) -> list[Tensor]:
-        return [loan.store for loan in self._loans if loan.is_idle]
+        return [loan.store for loan in self._idle()]
 
     def borrow(self, holder: object, like: Tensor, shape: Sequence[int]) -> Tensor:
         """Zeros, at an address that has been used before if there is one of this shape."""

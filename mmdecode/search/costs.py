@@ -13,12 +13,12 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 _SIZES = sorted({base << shift for base in (2, 3) for shift in range(13)} | {1})  # tokens in a pass
+_MOST_ROWS = 4096  # larger batches share these costs
 _TRUSTED = 2  # timings before a size counts as measured: the first may include compilation
 _RECENT = 30  # steps for which single timings are kept
 _LIFETIME = 400  # steps after which a timing is forgotten, since load and context length drift
 _DOUBT = 0.004  # the share of all time that may go into trying one size again, in case its timing was unlucky
 _HOPE = 0.7  # the share of the slope so far at which the curve may go on
-_MOST_BREAK_EVEN = 0.8  # so that the surest guesses are still made, and can correct the timings
 
 _known: WeakKeyDictionary[nn.Module, dict[Hashable, Costs]] = WeakKeyDictionary()
 
@@ -38,7 +38,7 @@ class Costs:
     @classmethod
     def of(cls, model: nn.Module, setting: Hashable, rows: int) -> Costs:
         """Batches share theirs with all others up to the next power of two."""
-        most = min(1 << (rows - 1).bit_length(), _SIZES[-1] // 3)
+        most = min(1 << (rows - 1).bit_length(), _MOST_ROWS)
         known = _known.setdefault(model, {})
         return known.get((setting, most)) or known.setdefault((setting, most), cls(most))
 
@@ -46,6 +46,8 @@ class Costs:
         size = self._sizes[bisect_left(self._sizes, drafted, hi=len(self._sizes) - 1)]
         with self._lock:
             self._steps += 1
+            if 2 * drafted < size:  # a few guesses in a large batch say nothing of its first size
+                return
             if size in self._typical and self._steps - self._updated[size] > _RECENT:
                 self._timings[size] = deque([self._typical[size]], maxlen=5)
             (timings := self._timings.setdefault(size, deque(maxlen=5))).append(seconds)
@@ -63,10 +65,10 @@ class Costs:
             return self._typical.get(0) or min(self._typical.values(), default=0.0)
 
     def break_even(self, rows: int) -> float:
-        """The least that a drafted token can cost at any size, in plain tokens. A less likely guess cannot pay."""
+        """The least that a drafted token can cost at any size, in plain tokens."""
         plain, larger = self.plain, self.estimates(self._sizes[-1])[1:]
         cheapest = min(((seconds - plain) / drafted for drafted, seconds in larger), default=0.0)
-        return min(cheapest * rows / plain, _MOST_BREAK_EVEN) if cheapest > 0 else 0.0
+        return cheapest * rows / plain if cheapest > 0 else 0.0
 
     def estimates(self, most: int) -> list[tuple[int, float]]:
         """(drafted tokens, seconds) for the sizes worth considering, up to `most`.
@@ -82,6 +84,9 @@ class Costs:
             if drafted in measured:
                 typical, least = measured[drafted]
                 seconds = min(typical, max(least, seconds))
+            if drafted > most:  # a part of the way from the size below
+                fewer, cheaper = options[-1]
+                seconds = cheaper + (seconds - cheaper) * (most - fewer) / (drafted - fewer)
             options.append((min(drafted, most), seconds))
             if drafted >= most or drafted > max(measured, default=-1):
                 break

@@ -22,6 +22,7 @@ from mmdecode.search.ledger import MAX_NODES, Ledger
 
 # Rows that get ahead finish early, and leave the last steps to a smaller batch, in which a token costs more.
 _WORTH_IN_A_BATCH = 0.9  # of an accepted guess, in tokens
+_MOST_BREAK_EVEN = 0.8  # so that the surest guesses are still made, and can correct the timings
 _PACE_WEIGHT = 0.3  # of the latest step, in a running mean
 
 
@@ -126,6 +127,7 @@ class DraftBudget:
             self._bet = None
 
     def _hang_guesses(self, rows: Sequence[RequestState]) -> None:
+        self._bet = None  # one is left over if all rows of its step failed
         if not any(map(_tokens_left, rows)):
             return
         pooled = self._paying_guesses(rows) if self.size is None else self._guesses(rows, self.size - 1)
@@ -150,7 +152,8 @@ class DraftBudget:
         ledger = self._ledger(costs)
         limit = ledger.limit if costs.plain else 0  # a draft is judged against a plain step, so those are timed first
         if limit:
-            self.engine.prices.break_even = costs.break_even(len(rows))
+            break_even = costs.break_even(len(rows)) / (ledger.trust * _worth(len(rows)))
+            self.engine.prices.break_even = min(break_even, _MOST_BREAK_EVEN)
         pooled = self._guesses(rows, limit)
         return self._cut(pooled, costs, ledger, DraftBudget.clock() - began + self._learning)
 

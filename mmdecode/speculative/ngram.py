@@ -53,7 +53,8 @@ class NGram(Drafter):
     def __post_init__(self) -> None:
         checks.count(self, "nodes", high=MOST_NODES, optional=True)
         checks.count(self, "order", high=16)
-        checks.number(self, "capacity", low=1)
+        if self.capacity != math.inf:
+            checks.number(self, "capacity", low=1)
         object.__setattr__(self, "table", Table(self.order, self.capacity))
 
     @property
@@ -95,7 +96,7 @@ def under_noise(odds: Sequence[tuple[float, int]], noise: Callable[[int], float]
 def grow(
     tables: Sequence[Table], context: Context, order: int, limit: int, noise: Noise | None = None, faint: float = FAINT
 ) -> list[Guess]:
-    """The `limit` likeliest continuations of `context`, as a tree. None is less likely than `faint`."""
+    """The `limit` likeliest continuations of `context`, as a tree. Those less likely than `faint` are left out."""
 
     def children(node: tuple[int, Context]) -> Iterator[tuple[float, int, tuple[int, Context]]]:
         level, history = node

@@ -185,3 +185,10 @@ def test_help_does_not_import_torch():
 
 def test_control_characters_stay_text():
     assert printable("a\x1b[2Jb\r\n\tc") == "a\\x1b[2Jb\\r\n\tc"
+
+
+def test_whole_settings_take_whole_floats_and_refuse_the_rest():
+    assert repr(mm.Jacobi(window=8.0).window) == "8" and mm.NGram(capacity=float("inf")).table.capacity > 10**99
+    for value in (8.5, True, float("nan"), 10**400, "8"):
+        with pytest.raises(mm.MMDecodeError, match="must be a whole number"):
+            mm.NGram(nodes=value)

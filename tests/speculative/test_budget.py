@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+import torch
 
 import mmdecode as mm
 from mmdecode.runner.layers import LayerRunner
@@ -93,3 +94,30 @@ def test_a_wrong_drafter_is_reported_soon_although_it_rests(per_draft, tokens, t
         warnings.simplefilter("always")
         vlm.ask(tiny.picture(0), methods=mm.MSD(tmp_path), max_new_tokens=tokens, eos_token_id=[1])
     assert sum("hardly ever right" in str(own.message) for own in caught) == 1
+
+
+def test_a_few_guesses_in_a_large_batch_are_priced_as_a_few():
+    costs = timed(Costs(rows=64), (0, 10.0), (32, 14.0), (2, 10.0), (2, 10.0))
+    assert costs.estimates(8)[-1] == (8, pytest.approx(11, rel=0.03))
+    assert costs.estimates(32)[-1] == (32, pytest.approx(14, rel=0.03))
+
+
+def test_a_step_whose_rows_all_failed_is_not_timed_later(monkeypatch):
+    class Failing(mm.Guide):
+        broken = False
+
+        def guide(self, scores, evidence):
+            return scores * torch.nan if self.broken else scores
+
+    vlm, failing = mm.wrap(*tiny.build("llava")), Failing()
+    clock, seconds, record = batch_clock(monkeypatch, vlm.adapter.depth, 0), [], Costs.record
+    monkeypatch.setattr(Costs, "record", lambda *given: (seconds.append(given[2]), record(*given)))
+    engine, methods = mm.Engine(vlm), [failing, mm.NGram()]
+    engine.add(vlm.request(tiny.picture(0), "What?", methods=methods, max_new_tokens=30, eos_token_id=[1]))
+    for _ in range(4):
+        engine.step()
+    failing.broken = True
+    assert engine.step()[0].error is not None
+    failing.broken, clock[0] = False, clock[0] + 1000
+    list(engine.run([vlm.request(tiny.picture(0), "What?", methods=methods, max_new_tokens=2, eos_token_id=[1])]))
+    assert seconds and max(seconds) == 1
