@@ -135,7 +135,10 @@ def _are_ids(ids: Tensor) -> bool:
 
 def _json(path: Path) -> Any:
     require(path.stat().st_size <= _MAX_JSON_BYTES, f"its {path.name} is larger than {_MAX_JSON_BYTES:,} bytes")
-    return json.loads(path.read_bytes())
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"its {path.name} is not JSON: {error}") from None
 
 
 def _published_tensors(folder: Path) -> dict[str, Tensor]:
