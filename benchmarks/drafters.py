@@ -154,13 +154,12 @@ def main() -> None:
     parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--temperature", type=float, action="append", help="repeatable; by default 0")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--encoder", help="a precision for the image encoder, which is not timed")
     given = parser.parse_args()
     given.batch = given.batch or [1]
     photos = sorted(given.photos.glob("*.jpg"))[1 : given.count + 1]
     if given.part == "speed" and len(photos) < 2 * max(given.batch):
         parser.error("speed needs photos for two batches, since the first warms up. Raise --count.")
-    vlm, memory = mm.load(given.model, device="cpu", encoder_precision=given.encoder), EncoderCache()
+    vlm, memory = mm.load(given.model, device="cpu"), EncoderCache()
     print(machine())
 
     for temperature in given.temperature or [0.0]:
