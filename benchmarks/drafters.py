@@ -9,6 +9,7 @@ Except for `speed`, give the drafters a size, such as `msd:path=drafter,nodes=5,
 """
 
 import argparse
+import gc
 from collections.abc import Sequence
 from itertools import count
 from operator import eq
@@ -106,12 +107,13 @@ def in_turns(batches: Sequence[Decoding], rows: int) -> None:
 
 def speed(vlm: mm.VLM, photos: Sequence[Path], batch: int, given: argparse.Namespace, options: dict[str, Any]) -> None:
     """The first batch warms up, and is where the drafters first learn what this batch size costs."""
-    makers = {"no method": list, **{spec: maker(spec, given.table) for spec in given.sets}}
+    makers = {"no method": list, "control: the same": list, **{spec: maker(spec, given.table) for spec in given.sets}}
     runs: dict[str, list[Decoding]] = {name: [] for name in makers}
     for start in range(0, len(photos) - batch + 1, batch)[: 1 + given.rounds]:
         for name, make in makers.items():
             call = Call(vlm.adapter, methods=make(), batch_size=batch, **options)
             runs[name].append(Decoding(call, photos[start : start + batch], given.prompt, seed=start))
+        gc.collect()  # or the garbage of setting up is collected in some contender's time
         in_turns([own[-1] for own in runs.values()], batch)
 
     plain = runs["no method"][1:]

@@ -58,6 +58,11 @@ class Costs:
                 del self._timings[stale], self._updated[stale]
                 self._typical.pop(stale, None)
 
+    def skip(self) -> None:
+        """A step that was not timed still ages the timings."""
+        with self._lock:
+            self._steps += 1
+
     @property
     def plain(self) -> float:
         """Seconds for a step without a draft; 0 while nothing is measured."""

@@ -20,8 +20,7 @@ from mmdecode.errors import require
 from mmdecode.search.costs import Costs
 from mmdecode.search.ledger import MAX_NODES, Ledger
 
-# Rows that get ahead finish early, and leave the last steps to a smaller batch, in which a token costs more.
-_WORTH_IN_A_BATCH = 0.9  # of an accepted guess, in tokens
+_LAG = 0.15  # the power of the number of rows by which an accepted guess loses worth
 _MOST_BREAK_EVEN = 0.8  # so that the surest guesses are still made, and can correct the timings
 _PACE_WEIGHT = 0.3  # of the latest step, in a running mean
 
@@ -52,7 +51,8 @@ def _tokens_left(row: RequestState) -> int:
 
 
 def _worth(rows: int) -> float:
-    return 1.0 if rows == 1 else _WORTH_IN_A_BATCH
+    """Of an accepted guess, in tokens. A batch may have to wait for its slowest row, which the others' gains miss."""
+    return float(rows**-_LAG)
 
 
 def _is_allowed(row: RequestState, path: tuple[int, ...]) -> bool:
@@ -150,6 +150,10 @@ class DraftBudget:
         began = DraftBudget.clock()
         costs = self._costs(len(rows))
         ledger = self._ledger(costs)
+        if ledger.is_asleep:  # the sums below would take 1% of a small model's step
+            ledger.note_sleep()
+            costs.skip()
+            return self._guesses(rows, 0)
         limit = ledger.limit if costs.plain else 0  # a draft is judged against a plain step, so those are timed first
         if limit:
             break_even = costs.break_even(len(rows)) / (ledger.trust * _worth(len(rows)))

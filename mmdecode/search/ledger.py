@@ -19,6 +19,7 @@ _PATIENCE = 4  # that may be lost to bad luck, while the drafts still promise a 
 _STAKE = 0.01  # the share of all time that may go into trying drafters that keep losing
 _FIRST_REST = 8  # times what was lost
 _LONGEST_REST = 2048
+_WAKING = 8  # steps at the end of a rest, which are timed for the next draft to be judged against
 
 _known: WeakKeyDictionary[Costs, dict[Hashable, Ledger]] = WeakKeyDictionary()
 
@@ -43,6 +44,10 @@ class Ledger:
         return 0 if self._rest else self._limit
 
     @property
+    def is_asleep(self) -> bool:
+        return self._rest > _WAKING
+
+    @property
     def trust(self) -> float:
         """Corrects the drafters' probabilities."""
         return self._accepted / self._expected
@@ -58,6 +63,11 @@ class Ledger:
         else:
             self._expected = _DECAY * self._expected + expected + (1 - _DECAY) * _PRIOR
             self._accepted = _DECAY * self._accepted + accepted + (1 - _DECAY) * _PRIOR
+
+    def note_sleep(self) -> None:
+        """For a step that was neither sized nor timed."""
+        self._rest = max(0, self._rest - 1)
+        self.note_accuracy(None, 0)
 
     def note_saving(self, saved: float, promised: float) -> None:
         """Once drafting has lost a whole step's time, rest. `promised` is what a step like this saves on average."""

@@ -1,6 +1,7 @@
 """Choosing the size of a batch's drafts, on simulated clocks."""
 
 import warnings
+from itertools import groupby
 
 import pytest
 import torch
@@ -68,6 +69,19 @@ def test_a_batch_gains_where_rows_are_cheap_and_hardly_loses_elsewhere(per_token
         vlm.ask_many(pictures, "What?", methods=methods, max_new_tokens=150, eos_token_id=[1], batch_size=8)
         times.append(clock[0])
     assert low < times[2] / times[1] <= high
+
+
+def test_a_long_rest_is_timed_only_at_its_end(tmp_path, monkeypatch):
+    vlm = mm.wrap(*tiny.build("llava"))
+    layouts.speculators(tmp_path, vlm.model)  # never right, so a try loses two steps, which 200 of rest pay for
+    batch_clock(monkeypatch, vlm.adapter.depth, 0.03, per_draft=2)
+    steps, record, skip = [], Costs.record, Costs.skip
+    monkeypatch.setattr(Costs, "record", lambda *given: (steps.append("timed"), record(*given)))
+    monkeypatch.setattr(Costs, "skip", lambda costs: (steps.append("skipped"), skip(costs)))
+    vlm.ask(tiny.picture(0), methods=mm.MSD(tmp_path), max_new_tokens=300, eos_token_id=[1])
+    runs = [(kind, len(list(run))) for kind, run in groupby(steps)]
+    assert [kind for kind, _ in runs[:3]] == ["timed", "skipped", "timed"]
+    assert runs[1][1] > 150 and runs[2][1] > 8
 
 
 def test_a_table_learns_all_of_an_answer_while_drafting_rests(monkeypatch):
