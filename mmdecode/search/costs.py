@@ -65,9 +65,13 @@ class Costs:
 
     @property
     def plain(self) -> float:
-        """Seconds for a step without a draft; 0 while nothing is measured."""
+        """Seconds for a step without a draft; 0 while nothing is measured.
+
+        It is seldom timed while drafting goes on, so a quicker step since then shows that its timing was unlucky.
+        """
         with self._lock:
-            return self._typical.get(0) or min(self._typical.values(), default=0.0)
+            since = self._updated[0] if 0 in self._typical else 0
+            return min((own for size, own in self._typical.items() if self._updated[size] >= since), default=0.0)
 
     def break_even(self, rows: int) -> float:
         """The least that a drafted token can cost at any size, in plain tokens."""

@@ -102,7 +102,7 @@ class DraftBudget:
         reputations = tuple(proposer.reputation for proposer in self.proposers)
         self._reputation = None if None in reputations else reputations
         self._ledgers: dict[Costs, Ledger] = {}
-        self._learning = 0.0  # seconds that the drafters took over the last pass, which count as drafting
+        self._learning = 0.0  # seconds spent on the outcome of the last pass, which count as drafting
         self._bet: _Bet | None = None
 
     def hang(self, rows: Sequence[RequestState]) -> None:
@@ -138,10 +138,10 @@ class DraftBudget:
     def observe(self, rows: Sequence[RequestState], verdict: Verification) -> None:
         if not self.proposers or not rows:
             return
+        began = DraftBudget.clock()
         if self._bet is not None and rows[0].tree:
             self._settle(self._bet, accepted=sum(len(verdict.paths[row]) - 1 for row in rows), rows=len(rows))
             self._bet = None
-        began = DraftBudget.clock()
         for proposer in self.proposers:
             proposer.observe(rows, verdict)
         self._learning = DraftBudget.clock() - began
@@ -159,7 +159,11 @@ class DraftBudget:
             break_even = costs.break_even(len(rows)) / (ledger.trust * _worth(len(rows)))
             self.engine.prices.break_even = min(break_even, _MOST_BREAK_EVEN)
         pooled = self._guesses(rows, limit)
-        return self._cut(pooled, costs, ledger, DraftBudget.clock() - began + self._learning)
+        kept = self._cut(pooled, costs, ledger, DraftBudget.clock() - began + self._learning)
+        drafted, expected = sum(map(len, kept)), sum(guess.probability for own in kept for guess in own)
+        now = DraftBudget.clock()
+        self._bet = _Bet(costs, ledger, now, costs.plain, drafted, expected, now - began + self._learning)
+        return kept
 
     def _guesses(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
         if not limit:
@@ -192,7 +196,6 @@ class DraftBudget:
         counts = Counter(row for _, _, row in ranked[:drafted])
         if ranked:
             ledger.note_size(max(counts.values(), default=0))
-        self._bet = _Bet(costs, ledger, DraftBudget.clock(), costs.plain, drafted, gains[drafted], drafting_seconds)
         return [own[: counts[row]] for row, own in enumerate(pooled)]
 
     def _note_pace(self, seconds: float) -> None:

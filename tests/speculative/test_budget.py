@@ -53,6 +53,11 @@ def test_the_break_even_is_what_a_guess_costs_in_plain_tokens():
     assert timed(Costs(rows=8), (0, 16.0), (4, 20.0)).break_even(8) == pytest.approx((4 + 0.7 * 4) / 8 / 2, abs=0.01)
 
 
+def test_a_quicker_step_corrects_an_older_timing_of_a_plain_one():
+    assert timed(Costs(), (0, 12.0), (3, 10.0)).plain == 10
+    assert timed(Costs(), (3, 10.0), (0, 12.0)).plain == 12
+
+
 def test_after_a_long_rest_only_the_smallest_size_looks_cheaper():
     costs = timed(Costs(rows=8), (0, 16.0), (4, 20.0), (8, 24.0), (16, 32.0))
     timed(costs, *[(0, 16.0)] * 150)
