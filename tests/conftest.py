@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 import mmdecode as mm
-from tests.support import tiny
+from tests.support import pairwise, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -63,6 +63,10 @@ def family(request):
     return request.param
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-combination", action="store_true", help="do not thin the large products of parameters")
+
+
 def pytest_collection_finish():
     """Spare the garbage collector the millions of objects that importing torch and transformers has made."""
     gc.collect()
@@ -70,7 +74,9 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--every-combination"):
+        items[:] = pairwise.thinned(items)
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW)
     for item in items:
         if "smolvlm" in item.fixturenames:

@@ -41,6 +41,7 @@ def test_neutral_settings_equal_stock(family, methods):
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize("search", [{}, SAMPLING, {"repetition_penalty": 1.3}], ids=["greedy", "sampled", "lockstep"])
 @pytest.mark.parametrize("methods", COMBINATIONS, ids="+".join)
+@pytest.mark.pairwise
 def test_drafting_is_invisible(family, methods, search, runtime):
     model, processor = tiny.shared(family)
     batch = tiny.inputs(processor, tiny.QUESTIONS)

@@ -25,6 +25,7 @@ def published(folder, family):
 @pytest.mark.parametrize(
     ("methods", "visual"), [([], "raw"), (["vcd", "fastv"], "pooled"), (["vcd"], "absent")], ids=str
 )
+@pytest.mark.pairwise
 def test_output_is_unchanged(family, methods, visual, search, tmp_path):
     model, processor = tiny.shared(family)
     tiny.drafter(family, tmp_path)
