@@ -66,19 +66,13 @@ def test_every_family_and_method_is_in_the_matrix():
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("family", sorted(tiny.BUILDERS))
-def test_cells(family, name, catalogue, pytestconfig):
+def test_cells(family, name, catalogue):
     method, questions = catalogue(family)[name], tiny.questions(family)[-3:]
     seeds, drafts = list(range(len(questions))), isinstance(method, Drafter) and not isinstance(method, Guide)
-    searches = []
     for search in SEARCHES.values():
         if message := refusal(family, [method], **search):
             assert method.name in message and re.search(r"\. .*(use|work|not|leave)", message, re.IGNORECASE)
-        else:
-            searches.append(search)
-    if searches and family not in tiny.FAMILIES and not pytestconfig.getoption("--every-combination"):
-        # The searches take turns, so that each still meets every family and every method.
-        searches = [searches[(sorted(tiny.BUILDERS).index(family) + NAMES.index(name)) % len(searches)]]
-    for search in searches:
+            continue
         together = tokens(answers(family, [method], questions, seeds, **search))
         assert together[1] == answers(family, [method], questions[1:2], seeds[1:2], **search)[0].tokens
         others = [] if drafts else [method, Oracle(dict(zip(seeds, together, strict=True)))]
