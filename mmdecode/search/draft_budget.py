@@ -159,11 +159,7 @@ class DraftBudget:
             break_even = costs.break_even(len(rows)) / (ledger.trust * _worth(len(rows)))
             self.engine.prices.break_even = min(break_even, _MOST_BREAK_EVEN)
         pooled = self._guesses(rows, limit)
-        kept = self._cut(pooled, costs, ledger, DraftBudget.clock() - began + self._learning)
-        drafted, expected = sum(map(len, kept)), sum(guess.probability for own in kept for guess in own)
-        now = DraftBudget.clock()
-        self._bet = _Bet(costs, ledger, now, costs.plain, drafted, expected, now - began + self._learning)
-        return kept
+        return self._cut(pooled, costs, ledger, began - self._learning)
 
     def _guesses(self, rows: Sequence[RequestState], limit: int) -> list[list[Guess]]:
         if not limit:
@@ -176,10 +172,9 @@ class DraftBudget:
             pooled.append((guesses if self.engine.trees else likeliest_chain(guesses))[:limit])
         return pooled
 
-    def _cut(
-        self, pooled: list[list[Guess]], costs: Costs, ledger: Ledger, drafting_seconds: float
-    ) -> list[list[Guess]]:
+    def _cut(self, pooled: list[list[Guess]], costs: Costs, ledger: Ledger, drafting_began: float) -> list[list[Guess]]:
         """Keep as many of the likeliest guesses, over all rows, as give most tokens per second."""
+        drafting_seconds = DraftBudget.clock() - drafting_began
         ranked = sorted(
             (-guess.probability, rank, row) for row, own in enumerate(pooled) for rank, guess in enumerate(own)
         )
@@ -196,6 +191,8 @@ class DraftBudget:
         counts = Counter(row for _, _, row in ranked[:drafted])
         if ranked:
             ledger.note_size(max(counts.values(), default=0))
+        now = DraftBudget.clock()  # choosing the size counts as drafting too
+        self._bet = _Bet(costs, ledger, now, costs.plain, drafted, gains[drafted], now - drafting_began)
         return [own[: counts[row]] for row, own in enumerate(pooled)]
 
     def _note_pace(self, seconds: float) -> None:

@@ -66,13 +66,13 @@ class Ledger:
 
     def note_sleep(self) -> None:
         """For a step that was neither sized nor timed."""
-        self._rest = max(0, self._rest - 1)
+        self._count_down()
         self.note_accuracy(None, 0)
 
     def note_saving(self, saved: float, promised: float) -> None:
         """Once drafting has lost a whole step's time, rest. `promised` is what a step like this saves on average."""
         if self._rest:
-            self._rest = max(0, self._rest - 1)  # another thread may have counted too
+            self._count_down()
         elif self._entry is None:
             # The drafters first had to catch up with the text, which says nothing of whether they pay.
             self._entry = max(0.0, -saved)
@@ -82,6 +82,9 @@ class Ledger:
                 self._pause = 0
             elif self._profit < (-_PATIENCE if promised > 0 else -1):
                 self._begin_rest(self._entry, lost=-self._profit)
+
+    def _count_down(self) -> None:
+        self._rest = max(0, self._rest - 1)  # another thread may have counted too
 
     def _begin_rest(self, entry: float, lost: float) -> None:
         """Each rest in a row is longer, until a try costs no more than its share of the time.
